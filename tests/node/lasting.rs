@@ -84,6 +84,15 @@ fn each_node_makes_an_identity_that_lasts_until_it_is_wiped() {
 }
 
 #[test]
+fn at_a_reboot_the_api_server_leaves_its_service_while_it_still_has_its_etcd() {
+    let cluster = Cluster::new(&one_node());
+    cluster.up("");
+    cluster.try_sh(NODE, "systemctl reboot").ok();
+    let said = cluster.await_sh(NODE, 180, "kubectl -n kube-system logs --previous kube-apiserver-cp-1 | grep .");
+    assert!(said.contains(r#"Resetting endpoints for master service "kubernetes" to []"#), "{said}");
+}
+
+#[test]
 fn a_power_cut_in_any_step_is_mended_by_the_next_boot() {
     let cluster = Cluster::new(&one_node());
     power::cut_in_each_step(&cluster, NODE, &[0, 700]);
