@@ -10,15 +10,15 @@ use rustix::{mount::MountFlags, system::RebootCommand};
 use crate::{
     boot::{
         machine::{
-            console, disk, firmware,
-            firmware::Origin,
+            console, disk,
+            firmware::{self, Origin},
             modules::Loader,
             slot::{Release, root_hash},
             state,
             tools::Tools,
         },
-        mount, root,
-        root::Parts,
+        mount,
+        root::{self, Parts},
     },
     install::installer,
 };

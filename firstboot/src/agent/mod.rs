@@ -76,14 +76,19 @@ fn pass(node: &Node) -> Result<()> {
     node.step("preflight", host::preflight::check)?;
     node.step("gpu", gpu::prepare)?;
     if node.is_control_plane() {
-        node.steps_at_once([("images", host::containerd::start), ("certificates", kube::control_plane::certify)])?;
+        node.steps_at_once([
+            ("containerd", host::images::start_containerd),
+            ("certificates", kube::control_plane::certify),
+        ])?;
         node.step("vip", cluster::vip::configure)?;
-        node.step("etcd", cluster::enter::as_control_plane)?;
+        // This kubelet hears of no other pod before its own API server runs, so it cannot miss an image.
+        node.steps_at_once([("etcd", cluster::enter::as_control_plane), ("images", host::images::preload)])?;
         node.step("control-plane", kube::control_plane::start)?;
         node.step("endpoint", cluster::redirect::settle)?;
         node.step("addons", kube::addons::install)?;
     } else {
-        node.step("images", host::containerd::start)?;
+        node.step("containerd", host::containerd::start)?;
+        node.step("images", host::images::preload)?;
         node.step("join", cluster::enter::as_worker)?;
     }
     node.step("ready", kube::kubelet::wait_until_ready)?;

@@ -190,8 +190,19 @@ impl Node {
 
     /// Runs a step until it succeeds, ever more slowly.
     pub fn step(&self, name: &'static str, step: Step) -> Result<()> {
+        self.steps_at_once([(name, step)])
+    }
+
+    /// Only the first of them may wait for something: the console shows a wait under its name.
+    pub fn steps_at_once<const N: usize>(&self, steps: [(&'static str, Step); N]) -> Result<()> {
         self.pause(Duration::ZERO)?;
-        self.progress.start(name);
+        for (name, _) in steps {
+            self.progress.start(name);
+        }
+        at_once(&steps, |&(name, step)| self.persist(name, step)).into_iter().collect()
+    }
+
+    fn persist(&self, name: &'static str, step: Step) -> Result<()> {
         let mut delay = Duration::from_secs(1);
         while let Err(error) = step(self) {
             self.pause(Duration::ZERO)?;
@@ -201,10 +212,6 @@ impl Node {
         }
         self.progress.succeed(name);
         Ok(())
-    }
-
-    pub fn steps_at_once<const N: usize>(&self, steps: [(&'static str, Step); N]) -> Result<()> {
-        at_once(&steps, |&(name, step)| self.step(name, step)).into_iter().collect()
     }
 
     /// Polls for what is expected to take a while. Its error is what the running step is shown to wait for.

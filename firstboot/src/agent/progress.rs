@@ -3,8 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt::Display,
-    io,
-    io::Write,
+    io::{self, Write},
     sync::Mutex,
     time::{Duration, Instant},
 };

@@ -1,8 +1,7 @@
 //! Finds the node's metadata, and keeps a copy on `state`.
 
 use std::{
-    fs,
-    fs::DirBuilder,
+    fs::{self, DirBuilder},
     io::Write,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
@@ -25,10 +24,15 @@ use super::{
     effects, host,
     node::Agent,
     progress::{Notice, say},
-    state,
-    state::Store,
+    state::{self, Store},
 };
-use crate::{boot::machine::disk::Disk, fetch::Fetcher, install::esp::Esp, platform::Platform, seed, seed::Seed};
+use crate::{
+    boot::machine::disk::Disk,
+    fetch::Fetcher,
+    install::esp::Esp,
+    platform::Platform,
+    seed::{self, Seed},
+};
 
 const NEXT_LOOK: Duration = Duration::from_secs(2);
 

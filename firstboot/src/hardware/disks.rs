@@ -1,8 +1,7 @@
 //! The machine's disks, and what is on them.
 
 use std::{
-    fs,
-    fs::File,
+    fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };

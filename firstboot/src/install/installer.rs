@@ -13,33 +13,30 @@ use kiln_spec::{
     digest::Digest,
     disk, esp,
     hardware::{Disk, Holding},
-    install,
-    install::{Ask, Order},
+    install::{self, Ask, Order},
     metadata::nocloud,
     release::{Manifest, NETWORK_DRIVERS},
-    storage,
-    storage::Storage,
+    storage::{self, Storage},
 };
 use rustix::{mount::MountFlags, system::RebootCommand};
 
 use super::{
-    boot_entry, link,
-    link::Lease,
-    source,
-    source::{Files, Server},
+    boot_entry,
+    link::{self, Lease},
+    source::{self, Files, Server},
     target::Target,
 };
 use crate::{
-    boot::{
-        machine,
-        machine::{console, firmware, firmware::Origin, modules::Loader, slot},
+    boot::machine::{
+        self, console,
+        firmware::{self, Origin},
+        modules::Loader,
+        slot,
     },
     fetch::Fetcher,
-    hardware,
-    hardware::disks,
+    hardware::{self, disks},
     screen::{Screen, Status},
-    seed,
-    seed::Seed,
+    seed::{self, Seed},
 };
 
 /// USB and SAS disks appear a while after their controller. The machine is looked at once nothing has for this long.

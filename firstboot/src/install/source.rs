@@ -1,8 +1,8 @@
 //! Where the installer gets the release and the metadata: an ISO, a folder on a web server, or `kiln serve`.
 
 use std::{
-    fs, io,
-    io::{Read, Write},
+    fs,
+    io::{self, Read, Write},
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -13,20 +13,20 @@ use kiln_plumbing::file;
 use kiln_spec::{
     digest::Digest,
     hardware::{Disk, Marks},
-    install,
-    install::{Ask, Call, Order, Plan},
+    install::{self, Ask, Call, Order, Plan},
     release::{Blob, Manifest},
 };
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use super::{link, link::Lease};
+use super::link::{self, Lease};
 use crate::{
-    boot, fetch,
-    fetch::Fetcher,
-    hardware,
-    hardware::{disks, disks::read_at},
-    seed,
-    seed::Seed,
+    boot,
+    fetch::{self, Fetcher},
+    hardware::{
+        self,
+        disks::{self, read_at},
+    },
+    seed::{self, Seed},
 };
 
 const ISO: &str = "/iso";

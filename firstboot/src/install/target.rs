@@ -10,8 +10,7 @@ use anyhow::{Context, Result, ensure};
 use kiln_plumbing::pki;
 use kiln_spec::{
     digest::Digest,
-    disk,
-    disk::ALIGNMENT,
+    disk::{self, ALIGNMENT},
     esp,
     gpt::{Geometry, Table},
     hardware::{Disk, Holding},

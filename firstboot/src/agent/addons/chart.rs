@@ -1,6 +1,10 @@
 //! Charts, as real releases of the helm in the image.
 
-use std::{io, io::Write, path::Path, process::Command};
+use std::{
+    io::{self, Write},
+    path::Path,
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use kiln_plumbing::{helm::Helm, process::Run};

@@ -25,7 +25,7 @@ use self::{
     turn::Turn,
 };
 use super::{
-    cluster::{lock, lock::ADDONS},
+    cluster::lock::{self, ADDONS},
     kube::{client::Api, kinds::Kinds},
     node::{Agent, Node},
     paths::ROOT_KUBECONFIG,

@@ -15,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::agent::{
-    cluster::{lock, lock::OPERATOR, vault, vault::NAMESPACE},
+    cluster::{
+        lock::{self, OPERATOR},
+        vault::{self, NAMESPACE},
+    },
     kube::{
         client::{Api, status_of},
         object::Head,

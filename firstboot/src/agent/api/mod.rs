@@ -29,7 +29,11 @@ use time::{Duration, OffsetDateTime};
 use self::answering::{member, reply};
 use super::{
     addons, change,
-    cluster::{admission, backup, leave, lock, lock::OPERATOR, record},
+    cluster::{
+        admission, backup, leave,
+        lock::{self, OPERATOR},
+        record,
+    },
     effects, gpu,
     node::{Agent, Node},
     progress::say,

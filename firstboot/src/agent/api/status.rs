@@ -8,7 +8,10 @@ use kiln_spec::status::{EtcdMember, Health, Standing, Status};
 use crate::agent::{
     addons,
     host::network::is_local,
-    kube::{etcd, etcd::Etcd, kubelet},
+    kube::{
+        etcd::{self, Etcd},
+        kubelet,
+    },
     node::Node,
     threads::lock,
 };

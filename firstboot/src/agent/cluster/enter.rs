@@ -12,10 +12,9 @@ use kiln_spec::{
 use serde::de::IgnoredAny;
 
 use super::{
-    admission, decide,
-    decide::{Beginning, Entry},
-    lock,
-    lock::MEMBERS,
+    admission,
+    decide::{self, Beginning, Entry},
+    lock::{self, MEMBERS},
     peers, record, settings,
 };
 use crate::agent::{
@@ -23,8 +22,7 @@ use crate::agent::{
     host::systemd,
     kube::{
         client::{Api, status_of},
-        etcd,
-        etcd::Etcd,
+        etcd::{self, Etcd},
         kubeadm, kubelet,
         object::{NODES, NodeObject},
     },

@@ -8,10 +8,8 @@ use kiln_spec::{api::Reason, name::NodeName};
 use serde_json::json;
 
 use super::{
-    decide,
-    decide::Member,
-    lock,
-    lock::{MEMBERS, OPERATOR},
+    decide::{self, Member},
+    lock::{self, MEMBERS, OPERATOR},
     record, vip,
 };
 use crate::agent::{

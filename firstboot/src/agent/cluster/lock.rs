@@ -1,7 +1,7 @@
 //! Locks in the cluster, which lapse unless they are renewed.
 
 use std::{
-    sync::{mpsc, mpsc::RecvTimeoutError},
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
 };

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    lock,
-    lock::OPERATOR,
+    lock::{self, OPERATOR},
     vault::{NAMESPACE, load, path, secret},
 };
 use crate::agent::{
@@ -21,8 +20,7 @@ use crate::agent::{
         object::NODES,
     },
     node::Node,
-    state,
-    state::put,
+    state::{self, put},
 };
 
 const RECORD: &str = "record";

@@ -12,7 +12,7 @@ use kiln_spec::{digest::Digest, name::ClusterId, net::API_SERVER_PORT, status::S
 
 use super::peers;
 use crate::agent::{
-    host::{systemd, systemd::Service},
+    host::systemd::{self, Service},
     kube::client::{LOOPBACK, status_of},
     node::{Agent, Node},
     state::put,

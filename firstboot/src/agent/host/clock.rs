@@ -7,7 +7,7 @@ use kiln_plumbing::pki;
 use kiln_spec::status::Standing;
 use time::{Duration, OffsetDateTime};
 
-use super::{systemd, systemd::Service};
+use super::systemd::{self, Service};
 use crate::agent::{node::Node, text::joined};
 
 const TIMESYNCD: &str = "systemd-timesyncd.service";

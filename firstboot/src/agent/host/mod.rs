@@ -6,6 +6,7 @@ mod containerd_config;
 pub mod data_disks;
 pub mod files;
 pub mod hooks;
+pub mod images;
 pub mod link;
 pub mod names;
 pub mod network;

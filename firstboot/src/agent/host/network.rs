@@ -17,7 +17,12 @@ use kiln_spec::{
 };
 use serde::Deserialize;
 
-use super::{link::Link, names, networkd, networkd::Plan, systemd::Service};
+use super::{
+    link::Link,
+    names,
+    networkd::{self, Plan},
+    systemd::Service,
+};
 use crate::agent::{
     node::Node,
     progress::say,

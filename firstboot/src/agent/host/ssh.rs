@@ -5,7 +5,7 @@ use std::{path::Path, process::Command};
 use anyhow::Result;
 use kiln_plumbing::{file, process::Run};
 
-use super::{systemd, systemd::Service};
+use super::systemd::{self, Service};
 use crate::agent::{
     node::Node,
     state::{Product, put, remove_if_there},

@@ -9,10 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use kiln_plumbing::{
-    pki,
-    pki::{Authority, Claim},
-};
+use kiln_plumbing::pki::{self, Authority, Claim};
 use kiln_spec::{
     metadata::{Identity, Metadata},
     net::Endpoint,

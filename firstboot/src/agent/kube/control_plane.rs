@@ -14,8 +14,8 @@ use time::{Duration, OffsetDateTime};
 use super::{
     CA_PATH,
     client::Api,
-    etcd, kubeadm,
-    kubeadm::ENCRYPTION_FOLDER,
+    etcd,
+    kubeadm::{self, ENCRYPTION_FOLDER},
     kubelet,
     merge::merge,
     static_pods::{INPUTS_ANNOTATION, rewrite, write_patch},

@@ -83,7 +83,7 @@ pub fn cluster_configuration(node: &Node) -> Result<Value> {
 fn describe_cluster(cluster: &ClusterSettings, release: &Contents, endpoint: &Endpoint) -> Result<Value> {
     let version = release.kubernetes.as_ref().context("the image has no Kubernetes")?;
     let preloaded = |short| {
-        let moved = cluster.moved(containerd::image(release, short)?);
+        let moved = cluster.moved(kiln_spec::image::named(&release.images, short)?);
         let (repository, _, tag) = kiln_spec::image::split(&moved);
         Some((repository.to_owned(), tag.to_owned()))
     };

@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use kiln_plumbing::{
-    file, pki,
-    pki::{Claim, NewKey},
+    file,
+    pki::{self, Claim, NewKey},
 };
 use kiln_spec::{
     api::{KubeletCertificates, KubeletRequest, Request},
@@ -25,8 +25,14 @@ use super::{
     merge::{merge, merged},
 };
 use crate::agent::{
-    cluster::{admission, admission::CERTIFICATE_LIFE, peers},
-    host::{containerd, systemd, systemd::Service},
+    cluster::{
+        admission::{self, CERTIFICATE_LIFE},
+        peers,
+    },
+    host::{
+        containerd,
+        systemd::{self, Service},
+    },
     node::Node,
     paths::{CLIENT, MANIFESTS, RESOLV_CONF, SERVING},
     state::put,

@@ -17,12 +17,9 @@ use kiln_spec::{
     upgrade::{Part, Versions},
 };
 
-use super::{
-    slots,
-    slots::{Extent, Slots},
-};
+use super::slots::{self, Extent, Slots};
 use crate::agent::{
-    host::containerd,
+    host::images,
     kube::{addons, control_plane, etcd},
     node::{Agent, Node},
     progress::say,
@@ -101,7 +98,7 @@ fn import(node: &Node, slots: &Slots, release: &Manifest, layers: &[Extent], wan
             && node.state.read(|state| !state.images.contains_key(name))
         {
             say(format_args!("importing {name}"));
-            slots.with_layer(layer, |files| containerd::load(node, name, files.join(IMAGE_ARCHIVE)))?;
+            slots.with_layer(layer, |files| images::load(node, name, files.join(IMAGE_ARCHIVE)))?;
         }
     }
     Ok(())

@@ -7,10 +7,13 @@ use kiln_plumbing::file;
 use kiln_spec::{api::Reason, metadata::Metadata, name::NodeName, upgrade::Verdict};
 use serde_json::Value;
 
-use super::{slots, slots::Slots};
+use super::slots::{self, Slots};
 use crate::{
     agent::{
-        cluster::{leave, lock, lock::OPERATOR},
+        cluster::{
+            leave,
+            lock::{self, OPERATOR},
+        },
         kube::client::Api,
         node::Node,
         source, state,

@@ -1,10 +1,8 @@
 //! The node's two slots and their boot files. A machine's slots are partitions, and a container's are folders of blobs.
 
 use std::{
-    fs,
-    fs::File,
-    io,
-    io::{BufReader, Read, Seek, SeekFrom, Write},
+    fs::{self, File},
+    io::{self, BufReader, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
     process::Command,
     time::Duration,

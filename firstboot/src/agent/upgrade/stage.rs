@@ -3,8 +3,7 @@
 //! A slot's boot entry and its manifest go before it is written, and the manifest comes back when all else is whole.
 
 use std::{
-    fs,
-    fs::File,
+    fs::{self, File},
     path::{Path, PathBuf},
 };
 
@@ -23,7 +22,12 @@ use super::{
     slots::{Extent, NEXT_BOOTLOADER, Slots, installed},
 };
 use crate::{
-    agent::{host::containerd, node::Node, progress::say, state, state::remove_if_there},
+    agent::{
+        host::images,
+        node::Node,
+        progress::say,
+        state::{self, remove_if_there},
+    },
     install::esp::Esp,
 };
 
@@ -133,7 +137,7 @@ fn empty(esp: &Esp, side: Side) -> Result<()> {
 fn tidy(node: &Node, slots: [&Manifest; 2]) -> Result<()> {
     control_plane::tidy(node)?;
     let in_use = node.control_plane().images;
-    containerd::keep_only(node, |name| {
+    images::keep_only(node, |name| {
         slots.iter().flat_map(|slot| &slot.contents.images).chain(&in_use).any(|needed| needed == name)
     })
 }

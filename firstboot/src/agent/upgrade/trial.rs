@@ -5,22 +5,15 @@ use std::{fs, path::Path, thread, time::Duration};
 use anyhow::{Context, Result, ensure};
 use kiln_spec::{digest::Digest, esp::BOOTLOADER, release::Manifest, upgrade::Verdict};
 
-use super::{
-    slots,
-    slots::{Extent, NEXT_BOOTLOADER, Slots},
-};
+use super::slots::{self, Extent, NEXT_BOOTLOADER, Slots};
 use crate::{
     agent::{
         api::status,
         node::{Agent, Node},
         progress::say,
-        state,
-        state::remove_if_there,
+        state::{self, remove_if_there},
     },
-    boot::{
-        trial,
-        trial::{FOLDER, Note},
-    },
+    boot::trial::{self, FOLDER, Note},
 };
 
 const GLANCE: Duration = Duration::from_secs(1);

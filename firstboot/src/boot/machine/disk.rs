@@ -1,8 +1,7 @@
 //! The disk that the machine was booted from. No other disk is ever written.
 
 use std::{
-    fs,
-    fs::File,
+    fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     thread,
@@ -18,7 +17,10 @@ use kiln_spec::{
 use rustix::io::Errno;
 
 use super::{firmware::Origin, ioctl, modules::Loader};
-use crate::hardware::{attribute, disks, disks::read_at};
+use crate::hardware::{
+    attribute,
+    disks::{self, read_at},
+};
 
 /// Of the device that has the running slot under dm-verity.
 pub const MAPPED_NAME: &str = "kiln-slot";

@@ -15,8 +15,7 @@ use rustix::mount::MountFlags;
 
 use super::{
     disk::{Disk, MAPPED_NAME},
-    mapper,
-    mapper::SECTOR,
+    mapper::{self, SECTOR},
 };
 use crate::hardware::disks::read_at;
 
