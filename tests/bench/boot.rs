@@ -90,12 +90,14 @@ pub fn in_vms() -> Vec<Figure> {
     let cluster = lone("");
     cluster.kiln("up --no-wait");
     cluster.kiln(&format!("machine off {NODE}"));
+    fs::remove_file(cluster.at(MACHINE).join("console.log")).unwrap();
     Command::new("cp").arg(plain_disk).arg(cluster.at(MACHINE).join("disk.raw")).run().unwrap();
     let (peer_first, (peer_down, peer_again)) = (power_on(&cluster), reboot(&cluster));
     figures.extend([
         Figure::new("power-on to CoreDNS answering", first, "s").against(peer_first, 2.0),
         Figure::new("reboot, with the shutdown, to CoreDNS answering", down + again, "s")
             .against(peer_down + peer_again, 2.0),
+        Figure::new("reboot, from the firmware on", again, "s").against(peer_again, 2.0),
     ]);
     figures
 }
@@ -104,7 +106,7 @@ pub fn in_vms() -> Vec<Figure> {
 fn power_on(cluster: &Cluster) -> f64 {
     rustix::fs::sync();
     cluster.kiln("up --no-wait");
-    let seconds = timed(|| await_dns(cluster));
+    let seconds = timed(|| await_boot(cluster, 0));
     eprintln!("the first boot took {seconds:.1} s");
     assert_ready(cluster);
     thread::sleep(SETTLE);
@@ -113,15 +115,28 @@ fn power_on(cluster: &Cluster) -> f64 {
 
 /// The seconds until the firmware runs again, and from then on.
 fn reboot(cluster: &Cluster) -> (f64, f64) {
-    let console = || fs::read(cluster.at(MACHINE).join("console.log")).unwrap();
-    let before = console().len();
+    let before = console(cluster).len();
     cluster.sh(NODE, "(sleep 0.5; systemctl reboot) &>/dev/null &");
-    let is_in_firmware = || String::from_utf8_lossy(&console()[before..]).contains("BdsDxe");
-    let down = timed(|| eventually(600, || is_in_firmware().then_some(()).ok_or("it has not restarted")));
-    let up = timed(|| await_dns(cluster));
+    let down = timed(|| await_console(cluster, before, "BdsDxe"));
+    let restarted = console(cluster).len();
+    let up = timed(|| await_boot(cluster, restarted));
     eprintln!("the shutdown took {down:.1} s, and the boot after it {up:.1} s");
     assert_ready(cluster);
     (down, up)
+}
+
+/// The peer's initrd would take a command too, and end it on leaving.
+fn await_boot(cluster: &Cluster, start: usize) {
+    await_console(cluster, start, "User Login Management");
+    await_dns(cluster);
+}
+
+fn console(cluster: &Cluster) -> Vec<u8> {
+    fs::read(cluster.at(MACHINE).join("console.log")).unwrap()
+}
+
+fn await_console(cluster: &Cluster, start: usize, text: &str) {
+    eventually(600, || String::from_utf8_lossy(&console(cluster)[start..]).contains(text).then_some(()).ok_or(text));
 }
 
 /// The profile of a boot.

@@ -16,9 +16,9 @@ pub fn measure() -> Vec<Figure> {
     }
     project.empty_cache();
 
-    let (cold, peer_cold) = (project.cost("build node.toml"), timed(|| mkosi.run("cold")));
+    let (cold, unchanged) = (project.cost("build node.toml"), project.cost("build node.toml"));
+    let peer_cold = timed(|| mkosi.run("cold"));
     let (size, peer_size) = (project.number("inspect node:1", "size"), mkosi.run("size").parse::<f64>().unwrap());
-    let unchanged = project.cost("build node.toml");
 
     project.write("site/files/etc/site.conf", "changed");
     file::write(mkosi.extra().join("etc/site.conf"), 0o644, "changed").unwrap();
