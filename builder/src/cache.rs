@@ -127,7 +127,7 @@ impl Cache {
 
     /// The file that `make` stored for `inputs`, now or in an earlier build.
     pub fn memo(&self, inputs: &impl Serialize, make: impl FnOnce() -> Result<Content>) -> Result<Content> {
-        self.remember(&(CODE, inputs), || Ok((make()?, Vec::new())))
+        self.remember(versioned_key(inputs)?, || Ok((make()?, Vec::new())))
     }
 
     /// The value that `make` gave for `inputs`, now or in an earlier build.
@@ -147,7 +147,7 @@ impl Cache {
         paths: &[PathBuf],
         write: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        if self.recall(key(&(CODE, (inputs, marks(paths))))?)?.is_none() {
+        if self.recall(versioned_key(&(inputs, marks(paths)))?)?.is_none() {
             write()?;
             self.memo_value(&(inputs, marks(paths)), || Ok(()))?;
         }
@@ -156,13 +156,13 @@ impl Cache {
 
     /// The tree that `make` gave for `inputs`, now or in an earlier build.
     pub fn memo_tree(&self, inputs: &impl Serialize, make: impl FnOnce() -> Result<Tree>) -> Result<Tree> {
-        self.lasting_tree(&(CODE, inputs), make)
+        self.lasting_tree(&versioned_key(inputs)?, make)
     }
 
     /// Like [`Cache::memo_tree`], for slow work that `inputs` alone decide: another version of Kiln finds it too.
     pub fn lasting_tree(&self, inputs: &impl Serialize, make: impl FnOnce() -> Result<Tree>) -> Result<Tree> {
         // The listing of a sample tells how this version stores trees.
-        let listing = self.remember(&(Tree::default().listing(), inputs), || {
+        let listing = self.remember(key(&(Tree::default().listing(), inputs))?, || {
             let tree = make()?;
             let listing = serde_json::to_vec(&self.keep(&tree)?)?;
             let parts = tree.iter().filter_map(|(_, entry)| entry.content().map(Content::blob));
@@ -171,12 +171,7 @@ impl Cache {
         Ok(self.tree(serde_json::from_slice(&listing.read()?)?))
     }
 
-    fn remember(
-        &self,
-        inputs: &impl Serialize,
-        make: impl FnOnce() -> Result<(Content, Vec<Blob>)>,
-    ) -> Result<Content> {
-        let key = key(inputs)?;
+    fn remember(&self, key: Digest, make: impl FnOnce() -> Result<(Content, Vec<Blob>)>) -> Result<Content> {
         if let Some(value) = self.recall(key)? {
             return Ok(value);
         }
@@ -240,6 +235,11 @@ impl Memo {
 
 fn key(inputs: &impl Serialize) -> Result<Digest> {
     Ok(Digest::of(serde_json::to_vec(inputs)?))
+}
+
+/// For a result that other code might make differently.
+fn versioned_key(inputs: &impl Serialize) -> Result<Digest> {
+    key(&(CODE, inputs))
 }
 
 /// What any write to these files or folders changes. No program can set the last two.

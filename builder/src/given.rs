@@ -1,6 +1,7 @@
 //! Bytes that a user's file holds, or only points to because they may be secret.
 
 use std::{
+    io,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
@@ -47,12 +48,12 @@ impl Source {
                     .with_context(|| format!("the environment variable {name} is not set, or is empty"))?
                     .into_vec())
             }
-            Self::File(path) => {
-                let (path, limit) = (folder.join(path), MAX_BYTES as u64);
-                let is_large = path.metadata().is_ok_and(|found| found.len() > limit);
-                let hint = if is_large { "\nhint: bake large files into a layer" } else { "" };
-                file::read_at_most(&path, limit).map_err(|error| anyhow!("{error:#}{hint}"))
-            }
+            Self::File(path) => file::read_at_most(folder.join(path), MAX_BYTES as u64).map_err(|error| {
+                match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+                    Some(io::ErrorKind::FileTooLarge) => anyhow!("{error:#}\nhint: bake large files into a layer"),
+                    _ => error,
+                }
+            }),
         }
     }
 }

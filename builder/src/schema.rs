@@ -1,5 +1,6 @@
 //! JSON Schemas of the files that users write, for their editors. `kiln check` knows more than they do.
 
+use clap::ValueEnum;
 use schemars::{Schema, generate::SchemaSettings, json_schema, transform::RecursiveTransform};
 use serde_json::json;
 
@@ -8,7 +9,7 @@ use crate::{
     profile::schema::{LayerFile, ProfileFile},
 };
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Kind {
     Profile,
     Layer,
@@ -16,6 +17,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Where `kiln new` puts it.
+    pub fn path(self) -> String {
+        format!("./.schemas/{}.json", self.to_possible_value().expect("no kind is hidden").get_name())
+    }
+
     pub fn schema(self) -> Schema {
         // The draft that editors' TOML plugins know.
         let settings = SchemaSettings::draft07();

@@ -17,7 +17,8 @@ impl<T> Limited<T> {
     fn count(&mut self, bytes: usize) -> io::Result<usize> {
         self.passed += bytes as u64;
         if self.passed > self.limit {
-            return Err(io::Error::other(format!("it is larger than the limit of {} MiB", self.limit >> 20)));
+            let message = format!("it is larger than the limit of {} MiB", self.limit >> 20);
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
         }
         Ok(bytes)
     }

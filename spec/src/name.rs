@@ -62,16 +62,6 @@ checked_string!(
     }
 );
 
-impl LabelKey {
-    /// Whether only the API can set this label: a kubelet that is given it may refuse to start.
-    pub fn is_restricted(&self) -> bool {
-        let prefix = self.0.split_once('/').map_or("", |(prefix, _)| prefix);
-        let within =
-            |domain: &str| prefix.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        within("kubernetes.io") || within("k8s.io")
-    }
-}
-
 checked_string!(
     /// The value of a label or a taint, which may be empty.
     LabelValue,
@@ -229,12 +219,5 @@ mod tests {
         for text in ["a=b", "a=b:Never", "=b:NoSchedule", "a=b,c:NoSchedule"] {
             assert!(text.parse::<Taint>().is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn labels_in_the_domains_of_kubernetes_are_restricted() {
-        let restricted = |key: &str| key.parse::<LabelKey>().unwrap().is_restricted();
-        assert!(restricted("node-role.kubernetes.io/ingress") && restricted("k8s.io/a"));
-        assert!(!restricted("notkubernetes.io/a") && !restricted("kubernetes.io") && !restricted("zone"));
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 use kiln_plumbing::file;
 use serde_json::json;
 
@@ -96,15 +96,15 @@ impl Command {
 }
 
 fn new(dir: &Path) -> Result<()> {
-    let files = [("node.toml", "profile", STARTER_PROFILE), ("cluster.toml", "cluster", cluster::STARTER)];
+    let files = [("node.toml", Kind::Profile, STARTER_PROFILE), ("cluster.toml", Kind::Cluster, cluster::STARTER)];
     for path in files.map(|(name, ..)| dir.join(name)) {
         ensure!(!path.exists(), "{} is there already, and was left alone\nhint: name another folder", path.display());
     }
-    for (name, kind) in [("profile", Kind::Profile), ("layer", Kind::Layer), ("cluster", Kind::Cluster)] {
-        file::write(dir.join(format!(".schemas/{name}.json")), 0o644, serde_json::to_vec_pretty(&kind.schema())?)?;
+    for kind in Kind::value_variants() {
+        file::write(dir.join(kind.path()), 0o644, serde_json::to_vec_pretty(&kind.schema())?)?;
     }
-    for (name, schema, text) in files {
-        file::write(dir.join(name), 0o644, format!("#:schema ./.schemas/{schema}.json\n{text}"))?;
+    for (name, kind, text) in files {
+        file::write(dir.join(name), 0o644, format!("#:schema {}\n{text}", kind.path()))?;
     }
     if !dir.join(".gitignore").exists() {
         file::write(dir.join(".gitignore"), 0o644, STARTER_IGNORE)?;

@@ -1,6 +1,6 @@
 //! The commands that run a cluster on this machine.
 
-use std::{ffi::OsString, io::Write, path::PathBuf, thread, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString, io::Write, path::PathBuf, thread, time::Duration};
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -151,7 +151,7 @@ impl MachineCommand {
                 };
                 let rows = lab.machines()?.iter().map(row).collect::<Result<Vec<_>>>()?;
                 if json {
-                    let entry = |[name, kind, power, link]: &[String; 4]| serde_json::json!({ "name": name, "kind": kind, "power": power, "link": link });
+                    let entry = |row| ["name", "kind", "power", "link"].iter().zip(row).collect::<BTreeMap<_, _>>();
                     return print_json(&rows.iter().map(entry).collect::<Vec<_>>());
                 }
                 print_table(["MACHINE", "KIND", "POWER", "LINK"], rows)

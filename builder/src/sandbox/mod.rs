@@ -101,13 +101,13 @@ pub fn run(cache: &Cache, root: &Tree, job: Job) -> Result<Tree> {
 /// Deletes the trees of killed builds, whose files only a user namespace may touch.
 pub fn tidy(cache: &Cache) -> Result<()> {
     if !crate::folder::list(&cache.scratch())?.is_empty() {
+        process::require_all(required_tools())?;
         send(&Order { cache: cache.clone(), work: None })?;
     }
     Ok(())
 }
 
 fn send(order: &Order) -> Result<Listing> {
-    process::require_all(required_tools())?;
     USED_CACHE.get_or_init(|| order.cache.clone());
     let mut keeper = itself(&["--user", "--keep-caps", "--pid"], "keeper")?;
     // Out of Ctrl-C's reach, so that it ends only with its pipe.

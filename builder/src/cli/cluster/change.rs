@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use kiln_spec::name::{AddonName, NodeName};
 
-use super::FleetArgs;
+use super::{ChangeArgs, FleetArgs};
 use crate::{
     cli::output::Yes,
     cluster::{Fleet, apply, etcd, remove},
@@ -25,13 +25,8 @@ pub enum Command {
         /// Also delete the CRDs, volumes and namespaces of this addon, which is off the list
         #[arg(long, value_name = "ADDON")]
         purge: Vec<AddonName>,
-        /// Take the file to hold all changes up to this revision of the cluster
-        #[arg(long, value_name = "N")]
-        revision: Option<u64>,
         #[command(flatten)]
-        yes: Yes,
-        #[command(flatten)]
-        fleet: FleetArgs,
+        change: ChangeArgs,
     },
     /// Drain a node, live or dead, take it out of the cluster and end its access
     Remove {
@@ -39,13 +34,8 @@ pub enum Command {
         /// Also delete pods that have no controller, or that a disruption budget holds
         #[arg(long)]
         force: bool,
-        /// Take the file to hold all changes up to this revision of the cluster
-        #[arg(long, value_name = "N")]
-        revision: Option<u64>,
         #[command(flatten)]
-        yes: Yes,
-        #[command(flatten)]
-        fleet: FleetArgs,
+        change: ChangeArgs,
     },
     /// Back up and restore the cluster's data
     Etcd {
@@ -80,11 +70,11 @@ pub enum EtcdCommand {
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Apply { dry_run, force, purge, revision, yes, fleet } => {
+            Self::Apply { dry_run, force, purge, change: ChangeArgs { revision, yes, fleet } } => {
                 let options = apply::Options { dry_run, revision, force, purge, consent: yes.consent() };
                 apply::run(&fleet.open()?, &options, &mut io::stdout())
             }
-            Self::Remove { node, force, revision, yes, fleet } => {
+            Self::Remove { node, force, change: ChangeArgs { revision, yes, fleet } } => {
                 remove::run(&fleet.open()?, &node, &remove::Options { revision, force, consent: yes.consent() })
             }
             Self::Etcd { command, fleet } => command.run(&fleet.open()?),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use kiln_spec::{name::NodeName, net::Host};
 
+use super::output::Yes;
 use crate::cluster::{Fleet, Paths, Site};
 pub use crate::document::duration;
 
@@ -58,6 +59,18 @@ impl ClusterArgs {
         let file = self.file.clone().unwrap_or(if !usual.exists() && local.exists() { local } else { usual });
         Paths { repository: self.repo.clone(), ..Paths::new(file, self.secrets.clone()) }
     }
+}
+
+/// For a command that makes a new revision of the cluster.
+#[derive(Args)]
+pub struct ChangeArgs {
+    /// Take the file to hold all changes up to this revision of the cluster
+    #[arg(long, value_name = "N")]
+    revision: Option<u64>,
+    #[command(flatten)]
+    yes: Yes,
+    #[command(flatten)]
+    fleet: FleetArgs,
 }
 
 /// Which cluster, for a command that calls its agents.

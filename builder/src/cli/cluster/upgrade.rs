@@ -6,11 +6,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use kiln_spec::name::NodeName;
 
-use super::{FleetArgs, duration};
-use crate::{
-    cli::output::Yes,
-    cluster::upgrade::{self, Allowed, Goal, Options, Pace},
-};
+use super::{ChangeArgs, duration};
+use crate::cluster::upgrade::{self, Allowed, Goal, Options, Pace};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -82,13 +79,8 @@ pub struct Shared {
     /// Where the etcd snapshot goes [default: .kiln/ beside the cluster file]
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
-    /// Take the file to hold all changes up to this revision of the cluster
-    #[arg(long, value_name = "N")]
-    revision: Option<u64>,
     #[command(flatten)]
-    yes: Yes,
-    #[command(flatten)]
-    fleet: FleetArgs,
+    change: ChangeArgs,
 }
 
 impl Command {
@@ -111,7 +103,8 @@ impl Command {
             }
         };
         let Rolling { node: nodes, group: groups, max_unavailable, retry, shared } = rolling;
-        let Shared { dry_run, timeout: trial, drain_timeout: drain, force, snapshot, revision, yes, fleet } = shared;
+        let Shared { dry_run, timeout: trial, drain_timeout: drain, force, snapshot, change } = shared;
+        let ChangeArgs { revision, yes, fleet } = change;
         let options = Options {
             goal,
             nodes,
