@@ -13,7 +13,7 @@ use time::{Duration, OffsetDateTime};
 
 use super::{
     CA_PATH,
-    client::Api,
+    client::{Api, status_of},
     etcd,
     kubeadm::{self, ENCRYPTION_FOLDER},
     kubelet,
@@ -145,29 +145,31 @@ pub fn start(node: &Node) -> Result<()> {
         write_patch(component, port, Some(&inputs))?;
     }
     let api = node.api()?.with_patience(10);
-    let [server, controllers @ ..] = COMPONENTS.map(|(component, _)| component);
-    let manifest = |component: &&str| Path::new(MANIFESTS).join(format!("{component}.yaml"));
-    let was_running = systemd::is_active(kubelet::UNIT) && manifest(&server).exists();
-    let run = |name, phase: &str, components: &[&str]| {
-        let product = Product { name, inputs: inputs.clone(), files: components.iter().map(manifest).collect() };
+    let [server, manager, scheduler] = COMPONENTS.map(|(component, _)| component);
+    let manifest = |component: &str| Path::new(MANIFESTS).join(format!("{component}.yaml"));
+    let was_running = systemd::is_active(kubelet::UNIT) && manifest(server).exists();
+    let run = |component: &'static str, until: fn(&Node, &Api) -> Result<()>| {
+        let product = Product { name: component, inputs: inputs.clone(), files: vec![manifest(component)] };
         if !product.is_current(&node.state) {
-            rewrite(&product, || kubeadm::init_phase(node, phase, cluster.clone()))?;
+            let phase = component.replace("kube-", "control-plane ");
+            rewrite(&product, || kubeadm::init_phase(node, &phase, cluster.clone()))?;
             product.seal(&node.state)?;
         }
         kubelet::service(node)?.run()?;
         node.until(|| {
-            check_serving(node, &api)?;
-            let mut restarted = components.iter().filter(|_| was_running);
-            restarted.try_for_each(|component| check_restarted(node, &api, component, &inputs))
+            until(node, &api)?;
+            if was_running { check_restarted(node, &api, component, &inputs) } else { Ok(()) }
         })
     };
-    // The controllers would only starve an API server that is starting, and then back off for having missed it.
+    // They would only starve an API server that is starting, and then back off for having missed it.
     if !was_running {
-        controllers.iter().map(manifest).try_for_each(remove_if_there)?;
+        [manager, scheduler].map(manifest).iter().try_for_each(remove_if_there)?;
     }
-    run("api-server", "control-plane apiserver", &[server])?;
+    // The controller manager takes about as long to start as an API server that answers takes to be ready.
+    run(server, check_answering)?;
+    run(manager, check_serving)?;
     show_static_pods(node, &api)?;
-    run("controllers", "control-plane all", &controllers)
+    run(scheduler, check_serving)
 }
 
 /// A new etcd or CoreDNS is no reason to restart the servers.
@@ -192,11 +194,17 @@ pub fn check_pods(node: &Node) -> Result<()> {
     Ok(())
 }
 
+fn check_answering(node: &Node, api: &Api) -> Result<()> {
+    api.check_ready().or_else(|error| if status_of(&error).is_some() { Ok(()) } else { explain(node, error) })
+}
+
 fn check_serving(node: &Node, api: &Api) -> Result<()> {
-    api.check_ready().or_else(|error| {
-        etcd::check_health(node, node.ip()?).context("etcd is not healthy")?;
-        Err(error.context("the API server is not ready"))
-    })
+    api.check_ready().or_else(|error| explain(node, error))
+}
+
+fn explain(node: &Node, unready: anyhow::Error) -> Result<()> {
+    etcd::check_health(node, node.ip()?).context("etcd is not healthy")?;
+    Err(unready.context("the API server is not ready"))
 }
 
 /// A kubelet that tried to show its static pods too early tries again only after a minute, and until then the next
