@@ -44,10 +44,7 @@ fn assert_ready(cluster: &Cluster) {
 
 pub fn in_containers() -> Vec<Figure> {
     let cluster = lone("");
-    let ours = timed(|| {
-        cluster.up("");
-        await_dns(&cluster);
-    });
+    let ours = median_start(&cluster, "");
     show_steps(&cluster);
     drop(cluster);
 
@@ -56,12 +53,26 @@ pub fn in_containers() -> Vec<Figure> {
     let profile = format!("name = 'plain'\nversion = '1'\nextends = 'default'\nlayers = ['{layer}']");
     fs::write(cluster.at("plain.toml"), profile).unwrap();
     cluster.kiln("build plain.toml");
-    let peer = timed(|| {
-        cluster.up("--no-wait");
-        await_dns(&cluster);
-    });
-    assert_ready(&cluster);
+    let peer = median_start(&cluster, "--no-wait");
     vec![Figure::new("kiln up --driver container, to CoreDNS answering", ours, "s").against(peer, 2.0)]
+}
+
+/// Of three starts from nothing. The last one stays up.
+fn median_start(cluster: &Cluster, flags: &str) -> f64 {
+    let mut starts = [0, 1, 2].map(|round| {
+        if round > 0 {
+            cluster.kiln("down --yes");
+        }
+        let seconds = timed(|| {
+            cluster.up(flags);
+            await_dns(cluster);
+        });
+        assert_ready(cluster);
+        seconds
+    });
+    starts.sort_by(f64::total_cmp);
+    eprintln!("the starts took {starts:.1?} s");
+    starts[1]
 }
 
 pub fn in_vms() -> Vec<Figure> {
