@@ -161,6 +161,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::platform::Platform;
 
     const A: &str = "02:00:00:00:00:01";
     const B: &str = "02:00:00:00:00:02";
@@ -168,9 +169,8 @@ mod tests {
     fn files(network: serde_json::Value) -> BTreeMap<String, String> {
         let (network, cluster): (Network, _) = (serde_json::from_value(network).unwrap(), example().settings.cluster);
         network.check().unwrap();
-        let cards = network.own_macs();
-        let plan =
-            Plan { network: &network, cluster: &cluster, cards: &cards, mac_key: "PermanentMACAddress", extra: &[] };
+        let (cards, mac_key) = (network.own_macs(), Platform::Machine.mac_key());
+        let plan = Plan { network: &network, cluster: &cluster, cards: &cards, mac_key, extra: &[] };
         plan.files().into_iter().collect()
     }
 
