@@ -16,6 +16,7 @@ use kiln_spec::{
     net::Mac,
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     link::Link,
@@ -71,7 +72,7 @@ pub fn ask_dhcp() -> Result<()> {
     let text =
         "[Match]\nType=ether\nKind=!*\n\n[Network]\nDHCP=yes\n\n[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\n";
     install(&[(format!("{}-search.network", networkd::PREFIX), text.into())])?;
-    let links = serde_json::from_str::<Described>(&describe()?)?.interfaces;
+    let links = links(&describe()?)?;
     let servers = links.iter().flat_map(|link| &link.dns).filter_map(Entry::ip);
     put("/etc/resolv.conf", 0o644, joined(servers.map(|ip| format!("nameserver {ip}\n")), "")).map(drop)
 }
@@ -164,9 +165,25 @@ impl Entry {
     }
 }
 
+fn links(json: &str) -> Result<Vec<Described>> {
+    let described = serde_json::from_str(json).and_then(|all| Described::deserialize(without_nulls(all)));
+    Ok(described.context("cannot read what networkctl says")?.interfaces)
+}
+
+/// networkd writes an empty text as null, such as the flags of a lease that runs out.
+fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        Value::Object(keys) => {
+            keys.into_iter().filter(|(_, it)| !it.is_null()).map(|(key, it)| (key, without_nulls(it))).collect()
+        }
+        plain => plain,
+    }
+}
+
 /// Picks the node's addresses from what `networkctl` describes.
 fn find_link(json: &str, network: &Network, cluster: &ClusterSettings) -> Result<Link> {
-    let mut links = serde_json::from_str::<Described>(json).context("cannot read what networkctl says")?.interfaces;
+    let mut links = links(json)?;
     links.retain(|link| Path::new(&link.network_file) == Path::new(networkd::FOLDER).join(networkd::MAIN));
     links.sort_by_key(|link| !link.routes.iter().any(|route| route.destination_prefix_length == Some(0)));
     let address = |link: &Described, v4: bool| {
@@ -208,6 +225,16 @@ mod tests {
 
     fn card(last: u8, has_link: bool) -> Card {
         Card { name: format!("eth{last}"), mac: Mac([2, 0, 0, 0, 0, last]), has_link }
+    }
+
+    #[test]
+    fn a_lease_without_flags_is_taken() {
+        let link = r#"{"Interfaces": [{"NetworkFile": "/etc/systemd/network/10-kiln.network", "Addresses": [{
+            "Address": [192, 0, 2, 11], "ScopeString": "global", "FlagsString": null,
+            "ConfigSource": "DHCPv4", "ConfigState": "configured"
+        }]}]}"#;
+        let found = find_link(link, &Network::default(), &example().settings.cluster).unwrap();
+        assert_eq!(found.addresses, [IpAddr::from([192, 0, 2, 11])]);
     }
 
     #[test]
