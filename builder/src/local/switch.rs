@@ -156,7 +156,7 @@ fn dnsmasq_arguments(network: &Network) -> Vec<String> {
     let leases = network.hosts.values().filter(|host| host.leased);
     arguments.extend(leases.clone().map(|host| format!("--dhcp-host={},{}", host.mac, host.address.addr())));
     if let Some(subnet) = leases.map(|host| host.address).next() {
-        arguments.push(format!("--dhcp-range={},static,{},infinite", subnet.network(), subnet.netmask()));
+        arguments.push(format!("--dhcp-range={},static,{},12h", subnet.network(), subnet.netmask()));
         let router: Option<IpAddr> = network.router_of(subnet);
         arguments.extend(
             router.iter().flat_map(|ip| ["router", "dns-server"].map(|it| format!("--dhcp-option=option:{it},{ip}"))),
