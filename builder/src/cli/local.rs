@@ -184,5 +184,6 @@ fn confirm_erasing(machines: &[Machine], yes: &Yes) -> Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    yes.confirm(&format!("This erases all data of {}; `kiln machine off` would keep it. Go on?", names.join(", ")))
+    yes.consent()
+        .obtain(&format!("This erases all data of {}; `kiln machine off` would keep it. Go on?", names.join(", ")))
 }

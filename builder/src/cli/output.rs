@@ -73,12 +73,8 @@ pub struct Yes {
 }
 
 impl Yes {
-    pub fn consent(&self) -> Consent<'static> {
-        (!self.yes).then_some(&ask)
-    }
-
-    pub fn confirm(&self, question: &str) -> Result<()> {
-        if self.yes { Ok(()) } else { ask(question) }
+    pub fn consent(&self) -> Consent {
+        if self.yes { Consent::Given } else { Consent::Ask(ask) }
     }
 }
 

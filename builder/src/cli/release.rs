@@ -93,7 +93,7 @@ impl Command {
                     remove.iter().map(ToString::to_string).chain(downloads.then(|| "all cached downloads".into()));
                 let lost = lost.collect::<Vec<_>>().join(", ");
                 if !lost.is_empty() {
-                    yes.confirm(&format!("This deletes {lost}. Go on?"))?;
+                    yes.consent().obtain(&format!("This deletes {lost}. Go on?"))?;
                 }
                 let in_repository = repo.open()?.collect_garbage(&remove)?;
                 let cache = Cache::open()?;

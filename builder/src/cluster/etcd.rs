@@ -36,12 +36,12 @@ pub fn backup(fleet: &Fleet, output: &Path) -> Result<()> {
     Ok(())
 }
 
-pub struct Restore<'a> {
+pub struct Restore {
     /// The control plane that starts the restored cluster. Else the first that answers.
     pub node: Option<NodeName>,
     /// Replace the data of control planes that hold a cluster.
     pub force: bool,
-    pub consent: Consent<'a>,
+    pub consent: Consent,
 }
 
 pub fn restore(fleet: &Fleet, snapshot: &Path, options: &Restore) -> Result<()> {
@@ -75,7 +75,7 @@ pub fn restore(fleet: &Fleet, snapshot: &Path, options: &Restore) -> Result<()> 
         progress::warn(format_args!("no answer from {}: wipe them before they start again", list(&silent)));
     }
     let question = format!("Start the cluster anew on {first}, as it was in {}?", snapshot.display());
-    options.consent.map_or(Ok(()), |ask| ask(&question))?;
+    options.consent.obtain(&question)?;
 
     let agent = fleet.agent(first)?;
     if !holding.is_empty() {

@@ -32,8 +32,21 @@ use crate::{document::Document, progress};
 /// The `cluster.toml` that `kiln new` writes.
 pub const STARTER: &str = include_str!("starter.toml");
 
-/// Asks the user whether to go on, and fails unless they agree. `None`: they agreed beforehand.
-pub type Consent<'a> = Option<&'a dyn Fn(&str) -> Result<()>>;
+#[derive(Clone, Copy)]
+pub enum Consent {
+    Given,
+    Ask(fn(&str) -> Result<()>),
+}
+
+impl Consent {
+    /// Fails unless the user agrees, or did so beforehand.
+    pub fn obtain(self, question: &str) -> Result<()> {
+        match self {
+            Self::Given => Ok(()),
+            Self::Ask(ask) => ask(question),
+        }
+    }
+}
 
 /// Reads a cluster file that lies in `folder`, and warns of what is allowed but probably not meant.
 pub fn check(document: &Document, folder: &Path) -> Result<Cluster> {

@@ -11,12 +11,12 @@ use kiln_spec::{
 use super::{Consent, Fleet, lock, status::Report};
 use crate::{document::suggest, progress};
 
-pub struct Options<'a> {
+pub struct Options {
     /// In place of the ledger's.
     pub revision: Option<u64>,
     /// Also delete the pods that a drain would have to keep.
     pub force: bool,
-    pub consent: Consent<'a>,
+    pub consent: Consent,
 }
 
 pub fn run(fleet: &Fleet, name: &NodeName, options: &Options) -> Result<()> {
@@ -43,7 +43,7 @@ pub fn run(fleet: &Fleet, name: &NodeName, options: &Options) -> Result<()> {
 
     let etcd = if had_keys { ", remove its etcd member" } else { "" };
     let question = format!("Drain {name}{etcd}, delete its Node and end its access?");
-    options.consent.map_or(Ok(()), |ask| ask(&question))?;
+    options.consent.obtain(&question)?;
     let highest = report.statuses().map(|status| status.generation).max().unwrap_or(0);
     let revision = ledger.revision.max(record.revision).max(highest) + 1;
     lock::holding(fleet, "remove", record.revision, |token| {

@@ -31,7 +31,7 @@ use crate::progress;
 /// How long a node may take to be Ready again.
 const RECOVERY: Duration = Duration::from_mins(5);
 
-pub struct Options<'a> {
+pub struct Options {
     pub dry_run: bool,
     /// In place of the ledger's.
     pub revision: Option<u64>,
@@ -39,7 +39,7 @@ pub struct Options<'a> {
     pub force: bool,
     /// Addons off the list, whose data is deleted too.
     pub purge: Vec<AddonName>,
-    pub consent: Consent<'a>,
+    pub consent: Consent,
 }
 
 /// The plan goes to `out`.
@@ -72,7 +72,7 @@ pub fn run(fleet: &Fleet, options: &Options, out: &mut impl Write) -> Result<()>
     let held: Option<Vec<_>> = record.as_ref().map(|_| fleet.ask_member(&Request::Addons)).transpose()?;
     let addons = Handover::plan(&fleet.site, &report, held.as_deref(), &options.purge)?;
     let run = Run { fleet, report, ledger, addons };
-    if record.is_some() && !options.dry_run && options.consent.is_some() {
+    if record.is_some() && !options.dry_run && matches!(options.consent, Consent::Ask(_)) {
         // A second operator is told before the plan, but nobody holds the lock while they read one.
         lock::holding(fleet, "apply", current, |_| Ok(()))?;
     }
@@ -86,7 +86,7 @@ pub fn run(fleet: &Fleet, options: &Options, out: &mut impl Write) -> Result<()>
     if plan.is_empty() {
         return run.save(current);
     }
-    options.consent.map_or(Ok(()), |ask| ask("Apply these changes?"))?;
+    options.consent.obtain("Apply these changes?")?;
     if record.is_some() {
         lock::holding(fleet, "apply", current, |token| run.change_nodes(&plan).and_then(|()| run.commit(token)))?;
     } else {

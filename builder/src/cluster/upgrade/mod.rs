@@ -31,7 +31,7 @@ pub enum Goal {
     Reimage,
 }
 
-pub struct Options<'a> {
+pub struct Options {
     pub goal: Goal,
     /// With neither nodes nor groups, all.
     pub nodes: Vec<NodeName>,
@@ -44,7 +44,7 @@ pub struct Options<'a> {
     pub snapshot: Option<PathBuf>,
     /// In place of the ledger's.
     pub revision: Option<u64>,
-    pub consent: Consent<'a>,
+    pub consent: Consent,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +58,7 @@ pub struct Pace {
     pub force: bool,
 }
 
-impl Options<'_> {
+impl Options {
     fn selects(&self, node: &Node) -> bool {
         let in_group =
             node.group.as_ref().is_some_and(|group| self.groups.iter().any(|it| it.eq_ignore_ascii_case(group)));
@@ -113,7 +113,7 @@ pub fn run(fleet: &Fleet, options: &Options, out: &mut impl Write) -> Result<()>
         return Ok(());
     }
     if has_work {
-        options.consent.map_or(Ok(()), |ask| ask("Go on?"))?;
+        options.consent.obtain("Go on?")?;
     }
     lock::holding(fleet, options.command(), revision, |token| {
         let run = Run::new(fleet, token, options.pace, &survey)?;
