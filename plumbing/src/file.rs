@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::Write,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     path::Path,
 };
 
@@ -57,4 +57,11 @@ pub fn write_with<T>(path: impl AsRef<Path>, mode: u32, fill: impl FnOnce(&mut F
         Ok(value)
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Gives a new `/dev` the links to a process's own open files.
+pub fn link_streams(dev: &Path) -> Result<()> {
+    let links = [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
+    let linked = links.iter().try_for_each(|(name, target)| symlink(target, dev.join(name)));
+    linked.with_context(|| format!("cannot make links in {}", dev.display()))
 }

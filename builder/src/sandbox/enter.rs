@@ -4,12 +4,12 @@ use std::{
     env,
     fs::{self, File},
     io,
-    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
+use kiln_plumbing::file;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
@@ -17,8 +17,6 @@ use super::{INPUTS, Job, PATH};
 use crate::tree::EPOCH;
 
 const DEVICES: [&str; 5] = ["full", "null", "random", "urandom", "zero"];
-const DEVICE_LINKS: [(&str, &str); 4] =
-    [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
 const ENVIRONMENT: [(&str, &str); 6] = [
     ("DEBIAN_FRONTEND", "noninteractive"),
     ("HOME", "/root"),
@@ -70,7 +68,7 @@ fn change_root(root: &Path, inputs: Option<&Path>) -> Result<()> {
         File::create(&place)?;
         mount_bind(Path::new("/dev").join(name), place)?;
     }
-    DEVICE_LINKS.iter().try_for_each(|(name, target)| symlink(target, Path::new("dev").join(name)))?;
+    file::link_streams(Path::new("dev"))?;
     if let Some(inputs) = inputs {
         fs::create_dir(&INPUTS[1..])?;
         mount_bind(inputs, &INPUTS[1..])?;

@@ -124,9 +124,7 @@ fn mount_dev(dev: &Path) -> Result<()> {
     let options = "newinstance,ptmxmode=666,mode=620,gid=5";
     mount("devpts", &dev.join("pts"), "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)?;
     symlink("pts/ptmx", dev.join("ptmx"))?;
-    for (name, number) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{number}"), dev.join(name))?;
-    }
+    file::link_streams(dev)?;
     file::write(dev.join("console"), 0o600, "")?;
     bind(&fs::read_link("/proc/self/fd/1")?, &dev.join("console"))
 }
