@@ -7,7 +7,7 @@ use kiln_plumbing::file;
 use kiln_spec::release::CONTAINERD_SETTINGS;
 use serde_json::{Value, json};
 
-use super::registries::HOSTS;
+use super::registries::{CRI, HOSTS};
 use crate::agent::kube::merge::merge;
 
 /// In version 2, which containerd 1.7 and 2 both read.
@@ -24,7 +24,7 @@ pub fn text(pause: Option<String>, restrict_oom_score: bool, of_layers: &[Value]
     if let Some(pause) = pause {
         cri["sandbox_image"] = pause.into();
     }
-    let mut config = json!({ "version": 2, "plugins": { "io.containerd.grpc.v1.cri": cri } });
+    let mut config = json!({ "version": 2, "plugins": { CRI: cri } });
     for settings in of_layers {
         merge(&mut config, "", settings);
     }

@@ -11,7 +11,7 @@ use crate::agent::{
     state::{put, remove_if_there},
 };
 
-pub const CRI: &str = "plugins.\"io.containerd.grpc.v1.cri\"";
+pub const CRI: &str = "io.containerd.grpc.v1.cri";
 
 pub const HOSTS: &str = "/etc/containerd/certs.d";
 
@@ -40,7 +40,7 @@ pub fn configure(node: &Node) -> Result<String> {
         passwords.extend(login.basic.iter().map(|(username, password)| {
             let server = json!(if host == "docker.io" { "registry-1.docker.io" } else { host });
             format!(
-                "\n[{CRI}.registry.configs.{server}.auth]\nusername = {}\npassword = {}\n",
+                "\n[plugins.\"{CRI}\".registry.configs.{server}.auth]\nusername = {}\npassword = {}\n",
                 json!(username),
                 json!(password)
             )

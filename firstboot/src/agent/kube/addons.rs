@@ -12,6 +12,7 @@ use super::{
     kubeadm,
     merge::merged,
     object::{Data, config_map},
+    static_pods::INPUTS_ANNOTATION,
 };
 use crate::agent::{
     cluster::{record, vault::NAMESPACE},
@@ -172,7 +173,7 @@ fn apply_addon(node: &Node, api: &Api, addon: &str, inputs: Digest, edit: impl F
         }
         object["metadata"].as_object_mut().context("an object has no metadata")?.remove("resourceVersion");
         if object["spec"]["template"].is_object() {
-            object["spec"]["template"]["metadata"]["annotations"]["kiln/inputs"] = json!(inputs.hex());
+            object["spec"]["template"]["metadata"]["annotations"][INPUTS_ANNOTATION] = json!(inputs.hex());
         }
         api.apply(&object)?;
     }

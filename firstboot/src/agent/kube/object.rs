@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Mutex};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::client::Api;
@@ -114,23 +114,18 @@ impl Api {
         #[serde(bound = "T: DeserializeOwned")]
         struct Page<T> {
             metadata: Meta,
-            #[serde(deserialize_with = "null_as_empty")]
-            items: Vec<T>,
+            items: Option<Vec<T>>,
         }
         let mut next = String::new();
         loop {
             let page: Page<T> = self.get(&format!("{path}limit=100&continue={next}"))?.context("no such collection")?;
-            page.items.into_iter().try_for_each(&mut visit)?;
+            page.items.into_iter().flatten().try_for_each(&mut visit)?;
             next = page.metadata.next_page;
             if next.is_empty() {
                 return Ok(page.metadata.resource_version);
             }
         }
     }
-}
-
-fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
 pub fn config_map(namespace: &str, name: &str, data: &Value) -> Value {
