@@ -4,6 +4,12 @@ use crate::{NODE, cluster::Cluster, workload};
 
 const NODE_IP: &str = "kubectl get node cp-1 -o jsonpath='{.status.addresses[?(@.type==\"InternalIP\")].address}'";
 
+/// Sets what the package linux-sysctl-defaults does, and applies it as udev would to a new link.
+const FILTERS_UNDER_DEBIANS_DEFAULTS: &str = "mkdir -p /run/sysctl.d
+    printf 'net.ipv4.conf.%s.rp_filter = 2\\n' default '*' >/run/sysctl.d/50-default.conf
+    /usr/lib/systemd/systemd-sysctl --prefix /net/ipv4/conf
+    sort -u /proc/sys/net/ipv4/conf/*/rp_filter";
+
 #[test]
 fn a_node_needs_no_default_route_and_leaves_what_others_set_up() {
     let text = "[[node]]\nname = 'CP-1'\nrole = 'control-plane'\naddress = '192.0.2.11/24'\n\
@@ -18,7 +24,7 @@ fn a_node_needs_no_default_route_and_leaves_what_others_set_up() {
     // A try that came before kube-proxy's rules must leave nothing that its retries would follow.
     let early = "nsenter -n -t $(busybox pidof -s coredns) timeout 1 bash -c ': </dev/tcp/10.96.0.77/80' || true";
     assert_eq!(cluster.sh(NODE, &format!("{early}; conntrack -L -d 10.96.0.77")), "");
-    assert_eq!(cluster.sh(NODE, "sort -u /proc/sys/net/ipv4/conf/*/rp_filter"), "0\n");
+    assert_eq!(cluster.sh(NODE, FILTERS_UNDER_DEBIANS_DEFAULTS), "0\n");
 
     // What a VIP and a CNI would add. The address sorts before the node's own.
     let foreign = "ip address add 192.0.2.10/24 dev eth0

@@ -53,9 +53,7 @@ fn check_the_host(cluster: &Cluster) {
     }
     let required = [("net.ipv4.ip_forward", "1"), ("net.bridge.bridge-nf-call-iptables", "1")];
     let listed = contents.sysctl.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-    // A name with a wildcard is for links, which `check_new_links` looks at.
-    let (names, values): (Vec<&str>, Vec<&str>) =
-        listed.chain(required).filter(|(name, _)| !name.contains('*')).unzip();
+    let (names, values): (Vec<&str>, Vec<&str>) = listed.chain(required).unzip();
     let in_force = sh(&format!("cd /proc/sys; cat {}", names.join(" ").replace('.', "/")));
     assert_eq!(in_force.lines().collect::<Vec<_>>(), values, "{names:?}");
 }
