@@ -10,12 +10,13 @@ use std::{
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const AGENT_SOURCES: [&str; 5] = ["firstboot", "plumbing", "spec", "Cargo.toml", "Cargo.lock"];
 const BUILT_IN_DATA: [&str; 3] = ["addons", "layers", "profiles"];
-const CACHED_CODE: [&str; 7] = [
+const CACHED_CODE: [&str; 8] = [
     "builder/src/bake",
     "builder/src/format",
     "builder/src/media",
     "builder/src/sandbox",
     "builder/src/tree",
+    "plumbing/src",
     "spec/src",
     "Cargo.lock",
 ];
