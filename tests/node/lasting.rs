@@ -53,8 +53,8 @@ fn nothing_can_be_written_where_a_reboot_would_lose_it_unseen() {
     for path in ["/data", "/usr/local/bin/new", "/boot/new"] {
         assert!(cluster.sh(NODE, &format!("! mkdir -p {path} 2>&1")).contains("Read-only file system"), "{path}");
     }
-    // The controller manager mounts it, and could not make it.
     assert_eq!(cluster.sh(NODE, "cat <(echo piped)"), "piped\n");
+    // The controller manager mounts it, and could not make it.
     cluster.sh(NODE, "test -d /usr/libexec/kubernetes/kubelet-plugins/volume/exec");
     assert_eq!(cluster.sh(NODE, "findmnt -no PROPAGATION -T /var/lib"), "shared\n");
 }

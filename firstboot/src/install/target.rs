@@ -126,6 +126,9 @@ mod tests {
             assert_eq!(holds(), Holding::Unfinished);
             second.finish(&esp::files(&release, |_| Ok(vec![1])).unwrap()).unwrap();
             assert_eq!(holds(), Holding::Kiln(Uuid::max().to_string()));
+            // Firmware reads a FAT volume only if its sectors are the disk's.
+            let fat_sector = field(&read_at(&file, ALIGNMENT, 512).unwrap(), 11).map(u16::from_le_bytes);
+            assert_eq!(u64::from(fat_sector.unwrap()), sector);
             assert_ne!(claim(None).unwrap().ticket, first.ticket);
         }
     }
