@@ -24,6 +24,7 @@ fn a_node_needs_no_default_route_and_leaves_what_others_set_up() {
     // A try that came before kube-proxy's rules must leave nothing that its retries would follow.
     let early = "nsenter -n -t $(busybox pidof -s coredns) timeout 1 bash -c ': </dev/tcp/10.96.0.77/80' || true";
     assert_eq!(cluster.sh(NODE, &format!("{early}; conntrack -L -d 10.96.0.77")), "");
+    assert_eq!(cluster.sh(NODE, "sort -u /proc/sys/net/ipv4/conf/*/rp_filter"), "0\n");
     assert_eq!(cluster.sh(NODE, FILTERS_UNDER_DEBIANS_DEFAULTS), "0\n");
 
     // What a VIP and a CNI would add. The address sorts before the node's own.
