@@ -170,3 +170,15 @@ fn with_no_cluster_file_it_is_one_node_of_the_default_profile() {
     cluster.kiln("down --yes");
     assert_eq!(host(&format!("cd {}; ls -A | grep -v '[.]lock$'", cluster.at("").display())), "images\n");
 }
+
+#[test]
+fn a_command_outlasts_being_stopped_and_holds_no_reboot_up() {
+    let cluster = Cluster::new(&one_node());
+    cluster.up("--no-wait");
+    // At its end systemd stops every process for a moment.
+    assert_eq!(cluster.sh(NODE, "(sleep 1; kill -CONT $$) & kill -STOP $$; echo went on"), "went on\n");
+    cluster.await_sh(NODE, 60, "systemctl is-active multi-user.target");
+    let ended = cluster.try_sh(NODE, "touch /run/earlier; systemctl reboot; sleep infinity").unwrap_err();
+    assert!(ended.to_string().contains("signal"), "{ended}");
+    cluster.await_sh(NODE, 120, "test ! -e /run/earlier");
+}

@@ -197,7 +197,9 @@ pub fn command(machine: &Machine, words: &[OsString]) -> Result<Command> {
     ensure!(!pid.is_empty(), "{} is starting", machine.name());
     let mut command = Command::new("nsenter");
     command.args(["--target", &pid, "--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup", "--root", "--wd"]);
-    command.args(["--", "/usr/bin/env", "-i", "HOME=/root", "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"]);
+    // nsenter would stop for good with its child, which systemd stops at a reboot, and the node would wait for it.
+    command.args(["--no-fork", "--", "/usr/bin/timeout", "--foreground", "0"]);
+    command.args(["/usr/bin/env", "-i", "HOME=/root", "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"]);
     command.args(std::env::var("TERM").map(|terminal| format!("TERM={terminal}"))).args(words);
     Ok(command)
 }
