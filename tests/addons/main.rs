@@ -25,6 +25,7 @@ fn manifests_charts_and_the_catalogue_on_one_control_plane() {
     lab.write("");
     lab.up("");
     manifests::are_installed_changed_pruned_repaired_and_removed(&lab);
+    manifests::a_kind_that_is_served_late_is_no_failure(&lab);
     manifests::a_failure_holds_only_what_it_blocks(&lab);
     charts::come_from_every_kind_of_source(&lab);
     catalogue::is_accepted_in_each_mode(&lab);

@@ -108,6 +108,24 @@ pub fn are_installed_changed_pruned_repaired_and_removed(lab: &Lab) {
     assert_eq!(lab.existing("crd/rules.example.org namespace/app"), "");
 }
 
+pub fn a_kind_that_is_served_late_is_no_failure(lab: &Lab) {
+    // A CRD is not served while another has its short name.
+    let crd = CRD.replace("example.org", "late.example.org").replace("plural:", "shortNames: [taken], plural:");
+    let rival = crd.replace("rules", "rivals").replace("Rule", "Rival");
+    lab.put("late/1/01.yaml", format!("{crd}---\n{}", RULE.replace("example.org", "late.example.org")));
+    let hook = format!(
+        "kubectl apply -f - <<END\n{rival}END\nkubectl wait --for=condition=Established crd/rivals.late.example.org\n\
+         (sleep 2; kubectl delete crd/rivals.late.example.org) &"
+    );
+    lab.put("rival.sh", hook);
+    lab.settle("[[addon]]\nname = 'late'\npath = 'late'\nhooks.pre = 'rival.sh'\n");
+    let said = lab.sh("cp-1", "journalctl -u kiln-node -o cat | grep 'addon late is'");
+    assert!(!said.contains("failed"), "{said}");
+    lab.write("");
+    lab.kiln("apply --yes --purge late");
+    lab.kiln("status --wait 2m");
+}
+
 pub fn a_failure_holds_only_what_it_blocks(lab: &Lab) {
     lab.put("early/1/01.yaml", RULE);
     lab.put("broken/1/01.yaml", format!("{}dta: {{}}\n---\n{}", config_map("bad"), config_map("beside")));
