@@ -63,7 +63,7 @@ fn remove_a_dead_control_plane(lab: &Cluster) {
     refused(lab, "remove cp-2 --yes", &["cp-2 is not removed", "quorum"]);
     assert_eq!(lab.sh("cp-2", "kubectl get node cp-2 -o jsonpath='{.spec.unschedulable}'"), "");
     let removal = lab.command().args(["remove", "cp-1", "--yes"]).output().unwrap();
-    assert_has(&String::from_utf8_lossy(&removal.stderr), &["removed cp-1", "still knows the cluster's CA keys"]);
+    assert_has(&String::from_utf8_lossy(&removal.stderr), &["removed cp-1\n", "still knows the cluster's CA keys"]);
     assert_eq!((voters(lab, "cp-2"), node_names(lab, "cp-2")), ("cp-2 cp-3".into(), "cp-2 cp-3 w".into()));
 
     stage("it comes back to life, and stays out");

@@ -63,7 +63,7 @@ pub fn run(fleet: &Fleet, name: &NodeName, options: &Options) -> Result<()> {
     if had_keys {
         progress::warn(format_args!("{name} still knows the cluster's CA keys: wipe its disk and its seed"));
     }
-    progress::say(format_args!("removed {name}; commit {}", site.ledger.path.display()));
+    site.say_changed(&format!("removed {name}"));
     if record.roster.nodes.contains_key(name) {
         progress::say(format_args!(
             "to replace it, start a blank machine with a new `kiln seed {name}`; else take it out of {} and run `kiln apply`",

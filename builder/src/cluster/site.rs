@@ -10,7 +10,10 @@ use super::{
     reach::{self, Reach},
     secrets::{Origin, credential::Credential},
 };
-use crate::release::{Reference, Release, Repository};
+use crate::{
+    progress,
+    release::{Reference, Release, Repository},
+};
 
 pub struct Site {
     pub paths: Paths,
@@ -72,6 +75,12 @@ impl Site {
             self.ledger.update(|ledger| ledger.releases.extend([(node.image.clone(), release.digest)]))?;
         }
         Ok(release)
+    }
+
+    /// Reports a change that the ledger has noted. A local cluster's ledger stays out of git.
+    pub fn say_changed(&self, what: &str) {
+        let reminder = self.reach.is_none().then(|| format!("; commit {}", self.ledger.path.display()));
+        progress::say(format_args!("{what}{}", reminder.unwrap_or_default()));
     }
 
     /// Where this machine connects to get to `endpoint`.

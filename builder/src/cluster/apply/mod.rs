@@ -98,11 +98,7 @@ pub fn run(fleet: &Fleet, options: &Options, out: &mut impl Write) -> Result<()>
     if let Some(names) = plan.nodes_with(Effect::Reboot) {
         progress::say(format_args!("reboot these nodes, one at a time: {names}"));
     }
-    progress::say(format_args!(
-        "applied revision {}; commit {}",
-        run.ledger.revision,
-        fleet.site.ledger.path.display()
-    ));
+    fleet.site.say_changed(&format!("applied revision {}", run.ledger.revision));
     Ok(())
 }
 
