@@ -36,8 +36,8 @@ fn variable(name: &str) -> PathBuf {
 
 fn build_agent(workspace: &Path) -> PathBuf {
     let profile = if env::var("PROFILE").as_deref() == Ok("release") { "agent" } else { "agent-dev" };
-    // OUT_DIR is TARGET/PROFILE/build/kiln-HASH/out. One folder for all hashes lets clippy and tests share the work.
-    let target_dir = variable("OUT_DIR").ancestors().nth(3).expect("cargo's layout").join("agent");
+    // OUT_DIR is TARGET/PROFILE/build/kiln/HASH/out. One folder for all hashes lets clippy and tests share the work.
+    let target_dir = variable("OUT_DIR").ancestors().nth(4).expect("cargo's layout").join("agent");
     let cargo_home = env::var_os("CARGO_HOME").map_or_else(|| variable("HOME").join(".cargo"), PathBuf::from);
     let mut flags =
         vec!["-Ctarget-feature=+crt-static".to_owned(), format!("--remap-path-prefix={}=/cargo", cargo_home.display())];

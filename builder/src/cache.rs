@@ -7,7 +7,6 @@ use std::{
     collections::HashSet,
     fs::{self, File},
     io::{Seek, Write},
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -18,7 +17,7 @@ use kiln_spec::{digest::Digest, release::Blob};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
-use walkdir::WalkDir;
+use walkdir::{WalkDir, os::unix::MetadataExt};
 
 use crate::{
     folder,

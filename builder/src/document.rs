@@ -103,7 +103,7 @@ pub fn suggest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> St
     let word = word.to_lowercase();
     let scored = choices.into_iter().map(|choice| (strsim::normalized_damerau_levenshtein(&word, choice), choice));
     let nearest = scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0));
-    nearest.map(|(_, choice)| format!("\nhint: did you mean `{choice}`?")).unwrap_or_default()
+    nearest.map_or_default(|(_, choice)| format!("\nhint: did you mean `{choice}`?"))
 }
 
 /// Such as `90s`, `30d` or `1h30m`.

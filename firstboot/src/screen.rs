@@ -28,7 +28,7 @@ impl Screen {
         if *status != self.shown {
             let Status { name, address, release, step, error } = status;
             let [name, address, release] = [name, address, release].map(|it| if it.is_empty() { "-" } else { it });
-            let error = error.as_ref().map(|error| format!(" | last error: {error}")).unwrap_or_default();
+            let error = error.as_ref().map_or_default(|error| format!(" | last error: {error}"));
             console::say(format_args!("node {name} | address {address} | release {release} | step {step}{error}"));
             self.shown = status.clone();
         }

@@ -10,3 +10,4 @@ pub mod process;
 pub mod retry;
 pub mod socket;
 pub mod wire;
+pub mod yaml;

@@ -40,7 +40,7 @@ impl Entry {
     }
 
     pub fn path(&self) -> String {
-        let counter = self.tries_left.map(|tries| format!("+{tries}")).unwrap_or_default();
+        let counter = self.tries_left.map_or_default(|tries| format!("+{tries}"));
         format!("{ENTRIES}/{}{counter}.conf", self.side.name())
     }
 

@@ -56,7 +56,10 @@ checked_string!(
         ensure!(plain && lasts, "`{text}` is no folder in /var, /mnt, /srv, /opt or /home, where data disks go");
         let is_ours = matches!(
             parts[..],
-            ["opt"] | ["opt", "cni", ..] | ["var", "lib" | "log" | "run"] | ["var", "lib", "kiln" | "etcd" | "kubelet", ..]
+            ["opt"]
+                | ["opt", "cni", ..]
+                | ["var", "lib" | "log" | "run"]
+                | ["var", "lib", "kiln" | "etcd" | "kubelet", ..]
         );
         ensure!(!is_ours, "`{text}` holds the node's own state, which cannot be on a data disk");
         Ok(format!("/{}", parts.join("/")))

@@ -95,5 +95,5 @@ fn check_update(site: &Site, name: &str, update: &[u8], signer: &str, certificat
         let list = rest.split_off(..u32::from_le_bytes(field(rest, 16).unwrap()) as usize).unwrap();
         assert!(list[44..] == site.read(path), "{name} lacks {path}");
     }
-    assert!(rest.is_empty());
+    assert_eq!(rest, b"");
 }

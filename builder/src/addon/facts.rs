@@ -52,7 +52,7 @@ impl Facts {
             "dns_address": self.service_subnets.first().and_then(|subnet| subnet.nth(10)),
             "dns_domain": self.dns_domain,
             "proxy_mode": self.proxy_mode,
-            "api_host": self.api.as_ref().map(|api| api.host.to_string()).unwrap_or_default(),
+            "api_host": self.api.as_ref().map_or_default(|api| api.host.to_string()),
             "api_port": self.api.as_ref().map_or(API_SERVER_PORT, |api| api.port),
             "kubernetes_version": self.kubernetes_version,
             "image_repository": self.image_repository.as_deref().unwrap_or(KUBERNETES_REGISTRY),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use kiln_plumbing::yaml::quote_hashes;
 use kiln_spec::addon::Bundle;
 use oci_spec::distribution::Reference;
 use serde_json::Value;
@@ -30,8 +31,8 @@ impl Found {
     pub fn add_yaml(&mut self, yaml: &str) -> Result<()> {
         let options =
             serde_saphyr::options! { budget: None, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-        let objects: Vec<Value> =
-            serde_saphyr::from_multiple_with_options(yaml, options).context("cannot read what helm printed")?;
+        let objects: Vec<Value> = serde_saphyr::from_multiple_with_options(&quote_hashes(yaml), options)
+            .context("cannot read what helm printed")?;
         for object in &objects {
             self.add_object(object);
         }

@@ -1,6 +1,7 @@
 //! Users' YAML, read as kubectl and helm read it.
 
 use anyhow::{Context, Result, anyhow, ensure};
+use kiln_plumbing::yaml::quote_hashes;
 use kiln_spec::{
     addon::{Object, ObjectId},
     text::Secret,
@@ -25,16 +26,14 @@ pub fn read(file: &Document, templates: &Templates, mut visit: impl FnMut(Value)
     let budget =
         serde_saphyr::budget! { max_depth: 128, max_documents: 10_000, max_nodes: 1_000_000, max_events: 2_000_000 };
     let options = serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false };
-    let parsed: Vec<Spanned<Value>> =
-        serde_saphyr::from_multiple_with_options(rendered.as_ref().unwrap_or(&file.text), options).map_err(
-            |error| {
-                let (message, has_tags) = (error.to_string(), rendered.is_none() && file.text.contains("{{"));
-                let hint = if has_tags { "\nhint: only a file that ends in `.tera` is a template" } else { "" };
-                let hint = format!("{hint}{}", special_space(file));
-                let gist = message.split(" at line ").next().unwrap_or_default();
-                anyhow!("{}: {gist}{hint}", error.location().map_or(file.name.clone(), |at| place(at.line())))
-            },
-        )?;
+    let text = quote_hashes(rendered.as_ref().unwrap_or(&file.text));
+    let parsed: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
+        let (message, has_tags) = (error.to_string(), rendered.is_none() && file.text.contains("{{"));
+        let hint = if has_tags { "\nhint: only a file that ends in `.tera` is a template" } else { "" };
+        let hint = format!("{hint}{}", special_space(file));
+        let gist = message.split(" at line ").next().unwrap_or_default();
+        anyhow!("{}: {gist}{hint}", error.location().map_or(file.name.clone(), |at| place(at.line())))
+    })?;
     for Spanned { value, referenced, .. } in parsed.into_iter().filter(|document| !document.value.is_null()) {
         // YAML takes such an indentation for a part of the key.
         ensure!(!has_spaced_key(&value), "{}: a key starts with a space{}", file.name, special_space(file));
@@ -47,7 +46,7 @@ pub fn read(file: &Document, templates: &Templates, mut visit: impl FnMut(Value)
 /// A `hint:` line if the file has one, as text from a web page does.
 fn special_space(file: &Document) -> String {
     let hint = |at| format!("\nhint: {} has a special space: type it anew", file.place(at));
-    file.text.find(SPECIAL_SPACES).map(hint).unwrap_or_default()
+    file.text.find(SPECIAL_SPACES).map_or_default(hint)
 }
 
 fn has_spaced_key(value: &Value) -> bool {
@@ -130,10 +129,10 @@ mod tests {
     fn plain_yaml_keeps_its_braces_and_means_what_it_does_to_kubectl() {
         let read = read(
             "a.yaml",
-            "\u{feff}---\r\n---\r\nsay: '{{ $labels.job }}'\r\nmode: 0644\r\nflag: no\r\nquoted: 'no'\r\nv: 1.2.3\r\n",
+            "\u{feff}---\r\n---\r\nsay: '{{ $labels.job }}'\r\nmode: 0644\r\nflag: no\r\nquoted: 'no'\r\nv: 1.2.3\r\nc: 553e4567",
             &json!({}),
         );
-        let expected = json!({ "say": "{{ $labels.job }}", "mode": 420, "flag": false, "quoted": "no", "v": "1.2.3" });
+        let expected = json!({ "say": "{{ $labels.job }}", "mode": 420, "flag": false, "quoted": "no", "v": "1.2.3", "c": "553e4567" });
         assert_eq!(read.unwrap(), [expected]);
     }
 

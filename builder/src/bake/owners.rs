@@ -19,7 +19,7 @@ pub fn of_paths(inputs: Inputs<'_>, installed: &Tree) -> Result<Packaged> {
     let diversions = installed.read_text("/var/lib/dpkg/diversions").unwrap_or_default();
     let diversions: Vec<&str> = diversions.lines().collect();
     let diversions: HashMap<&str, (&str, &str)> =
-        diversions.chunks_exact(3).map(|row| (row[0], (row[1], row[2]))).collect();
+        diversions.as_chunks::<3>().0.iter().map(|row| (row[0], (row[1], row[2]))).collect();
     let (mut owners, mut last) = (HashMap::new(), <(String, String)>::default());
     for (layer, package) in layers(inputs, &packages)? {
         let lists = [

@@ -367,7 +367,7 @@ fn show_policy(policy: &Policy) -> Result<()> {
     let rows = channels.iter().enumerate().map(|(at, channel)| {
         let after = at.checked_sub(1).and_then(|before| policy.order.get(before));
         let keys: Vec<String> = policy.keys_of(channel).iter().map(PublicKey::id).collect();
-        [channel.to_string(), after.map(ToString::to_string).unwrap_or_default(), keys.join(", ")]
+        [channel.to_string(), after.map_or_default(ToString::to_string), keys.join(", ")]
     });
     print_table(["CHANNEL", "AFTER", "KEYS"], rows)
 }

@@ -39,7 +39,7 @@ impl Package {
     }
 
     fn from_paragraph(paragraph: &BorrowedParagraph<'_>) -> Result<Self> {
-        let field = |name: &str| paragraph.get_field(name).map(BorrowedField::join).unwrap_or_default();
+        let field = |name: &str| paragraph.get_field(name).map_or_default(BorrowedField::join);
         let file = paragraph.get_single("Filename").map(|path| {
             anyhow::Ok((path.to_owned(), Blob { digest: field("SHA256").parse()?, size: field("Size").parse()? }))
         });

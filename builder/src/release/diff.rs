@@ -76,7 +76,7 @@ impl Diff {
         };
         let listed = |release: &Release| files::read(&release.content(release.manifest.files));
         let show = |file: &files::File| {
-            let digest = file.digest.map(|digest| format!(", {}", &digest.hex()[..8])).unwrap_or_default();
+            let digest = file.digest.map_or_default(|digest| format!(", {}", &digest.hex()[..8]));
             format!("{}{digest}, {}", file.what, file.access)
         };
         let held = a.manifest.for_node();

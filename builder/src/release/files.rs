@@ -71,7 +71,7 @@ fn describe(entry: &Entry, origin: Option<(String, Option<String>)>) -> File {
         Kind::Fifo => "pipe".to_owned(),
     };
     let xattrs = (!entry.xattrs.is_empty()).then(|| Digest::of(serde_json::json!(entry.xattrs).to_string()).hex());
-    let xattrs = xattrs.map(|hex| format!(" xattrs {}", &hex[..8])).unwrap_or_default();
+    let xattrs = xattrs.map_or_default(|hex| format!(" xattrs {}", &hex[..8]));
     let access = format!("{:04o} {}:{}{xattrs}", entry.mode, entry.uid, entry.gid);
     let (digest, size) = entry.content().map(|content| (content.digest, content.size)).unzip();
     let (layer, package) = origin.unzip();

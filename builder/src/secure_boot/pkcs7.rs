@@ -53,7 +53,7 @@ pub fn wrapped(signed_data: &[u8]) -> Vec<u8> {
 }
 
 fn signed_data(content: &[u8], certified: Option<&Key>, signer: &[u8]) -> Vec<u8> {
-    let certificates = certified.map(|key| der(FIELD_0, &[&key.certificate])).unwrap_or_default();
+    let certificates = certified.map_or_default(|key| der(FIELD_0, &[&key.certificate]));
     der(SEQUENCE, &[VERSION, &der(SET, &[&algorithm(SHA256)]), content, &certificates, &der(SET, &[signer])])
 }
 

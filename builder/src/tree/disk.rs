@@ -32,7 +32,7 @@ impl Tree {
             let item = item?;
             let relative = item.path().strip_prefix(folder)?.to_str();
             let name = format!("/{}", relative.with_context(|| format!("{} is not UTF-8", item.path().display()))?);
-            let metadata = if item.depth() == 0 { fs::metadata(folder)? } else { item.metadata()? };
+            let metadata = if item.depth() == 0 { fs::metadata(folder)? } else { item.path().symlink_metadata()? };
             if metadata.is_file() && metadata.nlink() > 1 {
                 let first = *inodes.entry((metadata.dev(), metadata.ino())).or_insert(firsts.len());
                 if first < firsts.len() {

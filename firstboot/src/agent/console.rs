@@ -22,7 +22,7 @@ impl Console {
 
     pub fn show_search(&mut self, error: &anyhow::Error) {
         let contents = std::fs::read(CONTENTS_PATH).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        let (release, error) = (contents.as_ref().map(label).unwrap_or_default(), Some(format!("{error:#}")));
+        let (release, error) = (contents.as_ref().map_or_default(label), Some(format!("{error:#}")));
         if let Some(screen) = &mut self.0 {
             screen.show(&Status { release, step: "metadata".into(), error, ..Status::default() });
         }

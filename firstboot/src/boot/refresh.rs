@@ -103,8 +103,8 @@ fn list(image: &Path, places: &[&str]) -> Result<BTreeMap<PathBuf, Metadata>> {
     let entries = places.iter().flat_map(|place| walkdir::WalkDir::new(image.join(place)));
     entries
         .map(|entry| {
-            let entry = entry?;
-            Ok((entry.path().strip_prefix(image)?.to_owned(), entry.metadata()?))
+            let path = entry?.into_path();
+            Ok((path.strip_prefix(image)?.to_owned(), path.symlink_metadata()?))
         })
         .collect()
 }
@@ -225,7 +225,7 @@ mod tests {
     fn files(state: &TempDir) -> Vec<String> {
         let entries = walkdir::WalkDir::new(state.path().join("opt")).min_depth(1).sort_by_file_name();
         let describe = |entry: walkdir::DirEntry| {
-            let text = fs::read_to_string(entry.path()).map(|text| format!("={text}")).unwrap_or_default();
+            let text = fs::read_to_string(entry.path()).map_or_default(|text| format!("={text}"));
             format!("{}{text}", entry.path().strip_prefix(state.path()).unwrap().display())
         };
         entries.into_iter().map(|entry| describe(entry.unwrap())).collect()

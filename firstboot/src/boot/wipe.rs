@@ -16,7 +16,8 @@ pub fn if_ordered(state: &Path) -> Result<()> {
         return Ok(());
     }
     let kept = [order.clone(), state.join(METADATA), state.join("lost+found")];
-    for entry in walkdir::WalkDir::new(state).min_depth(1).contents_first(true).into_iter().flatten() {
+    // A pod may have nested more folders than can be open at once.
+    for entry in walkdir::WalkDir::new(state).min_depth(1).max_open(64).contents_first(true).into_iter().flatten() {
         let path = entry.path();
         if !kept.iter().any(|kept| kept.starts_with(path)) {
             // A file that was made immutable must not keep the node from booting.

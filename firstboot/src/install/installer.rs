@@ -96,7 +96,7 @@ impl Installer {
         self.step("hardware");
         let job = self.find_job()?;
         self.status.release = format!("{}:{}", job.release.name, job.release.version);
-        self.status.address = self.lease.as_ref().map(|lease| lease.address.to_string()).unwrap_or_default();
+        self.status.address = self.lease.as_ref().map_or_default(|lease| lease.address.to_string());
         self.step("disk");
         // A disk is known by the metadata that it was installed with, so a medium that stays in does not wipe it again.
         let guid = job.seed.as_ref().map(|seed| disk::guid(Digest::of(seed.user_data()), "disk"));
@@ -199,8 +199,8 @@ impl Installer {
         let metadata =
             seed.as_ref().map(|seed| nocloud::parse(seed.user_data())).transpose().context("the user-data")?;
         let node = metadata.map(|metadata| metadata.settings.node);
-        self.status.name = node.as_ref().map(|node| node.name.to_string()).unwrap_or_default();
-        let storage = node.map(|node| node.storage).unwrap_or_default();
+        self.status.name = node.as_ref().map_or_default(|node| node.name.to_string());
+        let storage = node.map_or_default(|node| node.storage);
         Ok(Job { release, files, storage, disks: list_disks(&media), seed, reinstall: false })
     }
 

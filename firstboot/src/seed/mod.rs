@@ -8,7 +8,7 @@ mod subnets;
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use kiln_plumbing::file;
+use kiln_plumbing::{file, yaml};
 use kiln_spec::{
     hardware::Card,
     metadata::{Metadata, SiteNetwork, nocloud},
@@ -90,7 +90,7 @@ impl Seed {
         let Some((name, bytes)) = self.file(names) else { return Ok(None) };
         let text = nocloud::decode(bytes).with_context(|| format!("{name} is not text"))?;
         let is_blank = text.lines().all(|line| line.trim().is_empty() || line.starts_with('#'));
-        let value = if is_blank { Value::Null } else { serde_saphyr::from_str(&text).context(*name)? };
+        let value = if is_blank { Value::Null } else { yaml::parse(&text).context(*name)? };
         Ok((!keys::is_empty(&value)).then_some((name, value)))
     }
 

@@ -148,8 +148,12 @@ checked_string!(
         let text = text.trim_start_matches('\u{feff}');
         ensure!(!text.contains("PRIVATE KEY"), "this is a private SSH key: give the public one, from the `.pub` file");
         let is_kind = |word: &str| ["ssh-", "ecdsa-", "sk-"].iter().any(|kind| word.starts_with(kind));
-        let has_key = text.split_whitespace().skip_while(|word| !is_kind(word)).nth(1).is_some_and(|key| key.starts_with("AAAA"));
-        ensure!(has_key && !text.contains(['\n', '\r', '\0']), "an SSH key is one line, such as `ssh-ed25519 AAAA… name`");
+        let has_key =
+            text.split_whitespace().skip_while(|word| !is_kind(word)).nth(1).is_some_and(|key| key.starts_with("AAAA"));
+        ensure!(
+            has_key && !text.contains(['\n', '\r', '\0']),
+            "an SSH key is one line, such as `ssh-ed25519 AAAA… name`"
+        );
         Ok(text.to_owned())
     }
 );

@@ -49,7 +49,7 @@ pub fn sources(layer: &Layer, view: &Tree) -> Result<Vec<Source>> {
 pub fn modules(inputs: Inputs<'_>, layer: &Layer, source: &Source, installed: &Tree) -> Result<Tree> {
     let kernel = kernel::version(installed)?;
     let script = layer.keys.dkms_script.as_ref().map(|script| layer.folder.document(script)).transpose()?;
-    let script = script.map(|script| script.text).unwrap_or_default();
+    let script = script.map_or_default(|script| script.text);
     let compiled = compile(inputs, source, &script, installed, kernel).map_err(|error| {
         if Damaged::behind(&error).is_some() {
             return error;

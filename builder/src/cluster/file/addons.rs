@@ -58,7 +58,7 @@ impl Additions {
 pub fn supply(top: &mut Table, folder: &Path) -> Supply {
     let mut servers = |key, name: fn(&str) -> Result<String>, check: fn(Server, &Path) -> Result<Server>| {
         let server = |item: Item| check(item.deserialize()?, folder).map_or_else(|error| item.fault(error), Some);
-        top.get(key).map(|item| item.map(name, server)).unwrap_or_default()
+        top.get(key).map_or_default(|item| item.map(name, server))
     };
     let registries = servers("registry", registry_host, Server::check);
     let chart_repositories = servers("chart_repository", login::repository_url, Server::check_for_charts);
@@ -87,7 +87,7 @@ fn image_repository(text: &str) -> Result<String> {
 pub fn list(top: &mut Table, folder: &Path) -> Vec<At<Addon>> {
     let (faults, base) = (top.faults, Folder::Disk(folder.to_owned()));
     let mut addons: Vec<At<Addon>> = Vec::new();
-    for item in top.get("addon").map(Item::list).unwrap_or_default() {
+    for item in top.get("addon").map_or_default(Item::list) {
         let (at, Some(keys)) = (item.at(), item.deserialize::<keys::Keys>()) else { continue };
         let title = keys.name.clone().unwrap_or_default();
         let load = || {

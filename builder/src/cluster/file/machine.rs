@@ -106,7 +106,7 @@ impl Machine {
     }
 
     pub fn storage(&self) -> Storage {
-        let (disk, wipe) = self.disk.clone().map(|disk| (disk.rule, disk.wipe)).unwrap_or_default();
+        let (disk, wipe) = self.disk.clone().map_or_default(|disk| (disk.rule, disk.wipe));
         let data =
             self.data_disks.iter().flatten().map(|it| DataDisk { disk: it.rule.clone(), mount: it.mount.clone() });
         Storage { disk, wipe, slot_size: self.slot_size, data: data.collect() }
@@ -220,7 +220,7 @@ fn route(mut table: Table) -> Option<Route> {
 fn interface(mut table: Table) -> Interface {
     Interface {
         mac: text(&mut table, "mac", str::parse),
-        addresses: table.get("address").map(|item| values(item.words(address))).unwrap_or_default(),
+        addresses: table.get("address").map_or_default(|item| values(item.words(address))),
         link: Link::read(&mut table),
     }
 }

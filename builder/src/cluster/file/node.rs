@@ -105,11 +105,11 @@ impl Entry {
             hosts: map(table.get("hosts"), ip, |names| Some(values(names.words(str::parse)).into())),
             proxy: table.get("proxy").and_then(Item::table).map(|table| Arc::new(proxy(table))),
             files: map(table.get("files"), str::parse, |item| file(item.table()?).map(Arc::new)),
-            hooks: table.get("hooks").and_then(Item::table).map(|table| hooks(table, folder)).unwrap_or_default(),
+            hooks: table.get("hooks").and_then(Item::table).map_or_default(|table| hooks(table, folder)),
             labels: map(table.get("labels"), str::parse, |value| Some(value.parse()?.value)),
             annotations: map(table.get("annotations"), str::parse, |value| value.text().map(Arc::from)),
             taints: table.get("taints").map(taints),
-            kubelet: table.get("kubelet").and_then(Item::table).map(overrides::kubelet).unwrap_or_default(),
+            kubelet: table.get("kubelet").and_then(Item::table).map_or_default(overrides::kubelet),
         }
     }
 
@@ -220,7 +220,7 @@ fn map<'a, K: Ord + std::fmt::Display, V>(
     key: impl Fn(&str) -> Result<K>,
     value: impl FnMut(Item<'a>) -> Option<V>,
 ) -> BTreeMap<K, V> {
-    item.map(|item| item.map(key, value)).unwrap_or_default()
+    item.map_or_default(|item| item.map(key, value))
 }
 
 pub fn image(text: &str) -> Result<String> {
@@ -256,7 +256,7 @@ fn ssh_keys(item: Item, folder: &Path) -> Vec<SshKey> {
         Ok(keys)
     };
     let keys = item.table().and_then(|mut table| table.require("file", "\"admin.pub\"")?.parse_with(in_file));
-    keys.map(|keys| keys.value).unwrap_or_default()
+    keys.map_or_default(|keys| keys.value)
 }
 
 fn hooks(mut table: Table, folder: &Path) -> BTreeMap<&'static str, Vec<PathBuf>> {
@@ -324,7 +324,7 @@ fn proxy(mut table: Table) -> Proxy {
         ensure!(plain, "`{text}` is not a host, a domain or a subnet");
         Ok(text.to_ascii_lowercase())
     };
-    Proxy { http, https, no_proxy: table.get("no_proxy").map(|item| values(item.words(bypassed))).unwrap_or_default() }
+    Proxy { http, https, no_proxy: table.get("no_proxy").map_or_default(|item| values(item.words(bypassed))) }
 }
 
 /// The error does not repeat `text`, which may hold a password.

@@ -72,15 +72,12 @@ fn top(mut top: Table, folder: &Path) -> Option<Cluster> {
         vip: draft.vip.map(|vip| vip.value),
         endpoint: draft.endpoint.map(|endpoint| endpoint.value),
         schedulable: control_plane.get("schedulable").and_then(|item| item.flag()).unwrap_or(!has_workers),
-        certificate_names: control_plane
-            .get("certificate_names")
-            .map(|item| values(item.words(str::parse)))
-            .unwrap_or_default(),
+        certificate_names: control_plane.get("certificate_names").map_or_default(|item| values(item.words(str::parse))),
     };
     let dns_domain = network.parse("dns_domain").map(|domain| domain.value);
     let proxy_mode = network.parse("proxy_mode").map_or(ProxyMode::Iptables, |mode| mode.value);
     let kube_proxy = overrides::kube_proxy(top.section("kube_proxy"));
-    let trusted_keys = top.get("trusted_keys").map(Item::list).unwrap_or_default();
+    let trusted_keys = top.get("trusted_keys").map_or_default(Item::list);
     let trusted_keys = values(trusted_keys.iter().filter_map(|key| key.parse_with(|text| trusted_key(text, folder))));
     let cluster = Cluster {
         folder: folder.to_owned(),
@@ -115,13 +112,13 @@ fn nodes(top: &mut Table, folder: &Path, base: &Entry) -> Vec<At<Entry>> {
     let faults = top.faults;
     let defaults = Entry::read(top.section("defaults"), folder).over(base);
     let groups: BTreeMap<String, Entry> = top.section("group").rest().map(node::group_name, |group| {
-        let keys = group.table().map(|group| Entry::read(group, folder)).unwrap_or_default();
+        let keys = group.table().map_or_default(|group| Entry::read(group, folder));
         if let Some(inner) = &keys.group {
             faults.add(inner.at, "a group cannot be in a group\nhint: put what groups share in `[defaults]`");
         }
         Some(keys.over(&defaults))
     });
-    let listed = top.get("node").map(Item::list).unwrap_or_default();
+    let listed = top.get("node").map_or_default(Item::list);
     if listed.is_empty() {
         faults.add(0, "the cluster has no nodes\nhint: add a `[[node]]` with a `name` and `role = \"control-plane\"`");
     }

@@ -162,7 +162,8 @@ impl<'a> Item<'a> {
     /// Like [`Item::words`], but empty unless all can be read: a part of the list would make up other faults.
     pub fn all_words<T: Ord + Clone>(self, parse: impl Fn(&str) -> Result<T>) -> Vec<At<T>> {
         let (found, before) = (&self.faults.found, self.faults.found.borrow().len());
-        Some(self.words(parse)).filter(|_| found.borrow().len() == before).unwrap_or_default()
+        let words = self.words(parse);
+        if found.borrow().len() == before { words } else { Vec::new() }
     }
 
     /// The items of a list. One value stands for a list of one.

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use kiln_plumbing::pki;
+use kiln_plumbing::{pki, yaml};
 use kiln_spec::net::Subnet;
-use serde_json::Value;
 use time::OffsetDateTime;
 
 use super::{PKI, Pki, Secrets, create, read};
@@ -62,8 +61,7 @@ pub fn import(paths: &Paths, cluster: &Cluster, from: &Path, encryption_config: 
 
 fn read_encryption_config(path: &Path) -> Result<String> {
     let text = read(path)?;
-    let is_config =
-        serde_saphyr::from_str::<Value>(&text).is_ok_and(|config| config["kind"] == "EncryptionConfiguration");
+    let is_config = yaml::parse(&text).is_ok_and(|config| config["kind"] == "EncryptionConfiguration");
     ensure!(is_config, "{} is not an EncryptionConfiguration", path.display());
     Ok(text)
 }
@@ -72,8 +70,7 @@ fn read_encryption_config(path: &Path) -> Result<String> {
 fn check_fit(cluster: &Cluster, manifests: &Path, has_encryption_config: bool) -> Result<()> {
     let flag = |component: &str, name: &str| -> Result<Option<String>> {
         let path = manifests.join(component).with_extension("yaml");
-        let pod: Value =
-            serde_saphyr::from_str(&read(&path)?).map_err(|error| anyhow::anyhow!("{}: {error}", path.display()))?;
+        let pod = yaml::parse(&read(&path)?).map_err(|error| anyhow::anyhow!("{}: {error}", path.display()))?;
         let words = pod["spec"]["containers"][0]["command"].as_array().into_iter().flatten();
         Ok(words.filter_map(|word| Some(word.as_str()?.strip_prefix(name)?.strip_prefix('=')?.to_owned())).next_back())
     };

@@ -361,7 +361,7 @@ mod tests {
     }
 
     fn refused(nodes: &[Subject], rollout: &Rollout, allowed: Allowed) -> String {
-        Plan::new(nodes, rollout, allowed).refusals.check().err().map(|it| it.to_string()).unwrap_or_default()
+        Plan::new(nodes, rollout, allowed).refusals.check().err().map_or_default(|it| it.to_string())
     }
 
     #[test]

@@ -20,7 +20,7 @@ pub fn check(node: &Node, api: &Api, kinds: &mut Kinds, entry: &Entry) -> Result
             bail!("{id} is missing");
         };
         if let Some(trouble) = trouble(&object) {
-            bail!("{id}: {trouble}{}", pod_trouble(api, &object).map(|cause| format!("; {cause}")).unwrap_or_default());
+            bail!("{id}: {trouble}{}", pod_trouble(api, &object).map_or_default(|cause| format!("; {cause}")));
         }
     }
     // With no Node registered yet, a DaemonSet has all the pods that it wants.

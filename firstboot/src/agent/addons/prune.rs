@@ -35,7 +35,7 @@ impl Turn<'_> {
             kept.join(", "),
             entry.name
         );
-        entry.set(AddonState::Removed, Some(cause).filter(|_| !kept.is_empty()));
+        entry.set(AddonState::Removed, (!kept.is_empty()).then_some(cause));
         Ok(())
     }
 

@@ -74,7 +74,7 @@ pub fn remove_member(node: &Node, api: &Api, token: &str, name: &NodeName) -> Re
 }
 
 fn removable_member(members: &[Member], name: &NodeName, object: Option<&NodeObject>) -> Result<Option<u64>> {
-    let addresses = object.map(NodeObject::addresses).unwrap_or_default();
+    let addresses = object.map_or_default(NodeObject::addresses);
     let is_nameless_at =
         |member: &Member| member.name.is_empty() && member.ip.is_some_and(|ip| addresses.contains(&ip));
     let Some(member) = members.iter().find(|member| member.name == name.as_str() || is_nameless_at(member)) else {

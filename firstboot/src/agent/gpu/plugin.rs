@@ -102,7 +102,7 @@ fn why_no_capacity(pod: &Value, said: Option<String>) -> Broken {
     if text(&pod["spec"]["nodeName"]).is_empty() {
         return Link::PluginNotScheduled.because(cause);
     }
-    let said = said.map(|said| format!("\n{said}")).unwrap_or_default();
+    let said = said.map_or_default(|said| format!("\n{said}"));
     let is_runtime = ["no runtime for", "nvidia-container-runtime did not", "unresolvable CDI"]
         .iter()
         .any(|sign| said.contains(sign));

@@ -45,7 +45,7 @@ impl Plan<'_> {
         for (index, carrier) in self.carriers().iter().enumerate() {
             let mut selector = format!("{}={}", self.mac_key, joined(&carrier.cards, " "));
             let mut short_name = format!("net{index}");
-            let link = carrier.mtu().map(|mtu| format!("\n[Link]\nMTUBytes={mtu}\n")).unwrap_or_default();
+            let link = carrier.mtu().map_or_default(|mtu| format!("\n[Link]\nMTUBytes={mtu}\n"));
             if let Some(mode) = carrier.bond {
                 short_name = format!("bond{}", bonds.next().unwrap_or(0));
                 all.push(device(&short_name, &bond(mode, carrier.cards[0])));

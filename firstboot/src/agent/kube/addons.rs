@@ -1,7 +1,7 @@
 //! What the control planes keep inside the cluster: kubeadm's configuration, kube-proxy, CoreDNS and a few roles.
 
 use anyhow::{Context, Result};
-use kiln_plumbing::file;
+use kiln_plumbing::{file, yaml};
 use kiln_spec::{digest::Digest, metadata::Overrides, name::ProxyMode, text::Bytes};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -183,7 +183,7 @@ fn apply_addon(node: &Node, api: &Api, addon: &str, inputs: Digest, edit: impl F
 /// kubeadm's own remarks come first, and its first separator may lack its line break.
 fn printed_objects(printed: &str) -> Result<Vec<Value>> {
     let start = printed.find("apiVersion:").context("kubeadm printed no objects")?;
-    serde_saphyr::from_multiple(&printed[start..]).context("cannot read what kubeadm printed")
+    serde_saphyr::from_multiple(&yaml::quote_hashes(&printed[start..])).context("cannot read what kubeadm printed")
 }
 
 fn has_upstream() -> Result<bool> {

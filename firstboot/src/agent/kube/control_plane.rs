@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use kiln_plumbing::{file, pki};
+use kiln_plumbing::{file, pki, yaml};
 use kiln_spec::{digest::Digest, metadata::ClusterKeys};
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
@@ -62,7 +62,7 @@ pub fn certify(node: &Node) -> Result<()> {
         unwanted()?;
         product.seal(&node.state)?;
     }
-    let mut root: Value = serde_saphyr::from_str(&file::read_text(format!("{FOLDER}/admin.conf"))?)?;
+    let mut root = yaml::parse(&file::read_text(format!("{FOLDER}/admin.conf"))?)?;
     let server = root.pointer_mut("/clusters/0/cluster/server").context("admin.conf names no server")?;
     *server = json!(format!("https://{}", node.api()?.endpoint));
     put(ROOT_KUBECONFIG, 0o600, serde_json::to_string_pretty(&root)?)?;
@@ -187,7 +187,7 @@ fn without_other_images(cluster: &Value) -> Value {
 pub fn check_pods(node: &Node) -> Result<()> {
     let api = node.api()?.with_patience(10);
     for component in COMPONENTS.map(|(component, _)| component).into_iter().chain(["etcd"]) {
-        let wanted: Value = serde_saphyr::from_str(&file::read_text(format!("{MANIFESTS}/{component}.yaml"))?)?;
+        let wanted = yaml::parse(&file::read_text(format!("{MANIFESTS}/{component}.yaml"))?)?;
         let (pod, image) = (mirror_pod(node, &api, component)?, "/spec/containers/0/image");
         check_ready(node, component, &pod, pod.pointer(image) == wanted.pointer(image))?;
     }

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use kiln_plumbing::{file, process::Run};
+use kiln_plumbing::{file, process::Run, yaml};
 use kiln_spec::{
     image::KUBERNETES_REGISTRY,
     metadata::{ClusterSettings, Settings},
@@ -65,7 +65,7 @@ pub fn validate(node: &Node, settings: &Settings) -> Result<()> {
 /// Keeps a control plane that was replaced from an old image out of a cluster that has moved on.
 pub fn check_not_behind(node: &Node, api: &Api) -> Result<()> {
     let found: Data = api.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config")?.unwrap_or_default();
-    let uploaded: Value = serde_saphyr::from_str(found.data.get("ClusterConfiguration").map_or("{}", String::as_str))?;
+    let uploaded = yaml::parse(found.data.get("ClusterConfiguration").map_or("{}", String::as_str))?;
     let (own, cluster) = (node.control_plane().kubernetes, uploaded["kubernetesVersion"].as_str());
     ensure!(
         minor(own.as_deref()) >= minor(cluster),

@@ -1,8 +1,8 @@
 //! What etcd's manifest and those of the other static pods have in common.
 
 use anyhow::Result;
-use kiln_plumbing::file;
-use serde_json::{Value, json};
+use kiln_plumbing::{file, yaml};
+use serde_json::json;
 
 use super::kubeadm::PATCHES;
 use crate::agent::state::{Product, put, remove_if_there};
@@ -12,7 +12,7 @@ pub const INPUTS_ANNOTATION: &str = "kiln/inputs";
 /// kubeadm will not replace a manifest that it cannot parse. Whole ones stay, so that their pods keep running.
 pub fn rewrite(product: &Product, write: impl FnOnce() -> Result<String>) -> Result<()> {
     for path in &product.files {
-        let pod = file::read_text(path).ok().and_then(|text| serde_saphyr::from_str::<Value>(&text).ok());
+        let pod = file::read_text(path).ok().and_then(|text| yaml::parse(&text).ok());
         // `status` is the last key that kubeadm writes.
         if pod.is_none_or(|pod| !pod["status"].is_object()) {
             remove_if_there(path)?;

@@ -47,7 +47,7 @@ pub fn on_state(node: &Node, mut paths: Vec<String>) -> Result<Vec<String>> {
 }
 
 pub fn volumes(api: &Api, name: &NodeName) -> Result<BTreeMap<String, String>> {
-    let mut labels = api.node(name.as_str())?.map(|object| object.metadata.labels).unwrap_or_default();
+    let mut labels = api.node(name.as_str())?.map_or_default(|object| object.metadata.labels);
     labels.entry("kubernetes.io/hostname".into()).or_insert_with(|| name.to_string());
     let mut volumes = BTreeMap::new();
     api.list("/api/v1/persistentvolumes?", |volume: Value| {
